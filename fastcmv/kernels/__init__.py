@@ -1,0 +1,1 @@
+"""Compiled, model-free building blocks."""

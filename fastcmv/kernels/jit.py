@@ -1,0 +1,114 @@
+"""The JIT options and the disk cache, in one place."""
+
+import contextlib
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.compiler_machinery import register_pass
+from numba.core.lowering import Lower
+from numba.core.typed_passes import NativeLowering
+
+_ROOT = Path(__file__).parents[2]
+_IMPORT = re.compile(r"^from (fastcmv[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+class _WideLower(Lower):
+    def pre_lower(self) -> None:
+        super().pre_lower()
+        # On Intel CPUs LLVM otherwise leaves half of each AVX-512 register idle.
+        # llvmlite's own `add` accepts no string attributes.
+        set.add(self.function.attributes, '"prefer-vector-width"="512"')
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _WideLowering(NativeLowering):
+    _name = "fastcmv_wide_lowering"
+    lowering_class = _WideLower
+
+
+class WideCompiler(CompilerBase):
+    """Numba's usual pipeline, asking for the widest vectors that the CPU has."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [
+            (_WideLowering if step is NativeLowering else step, text)
+            for step, text in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+
+# Each option is explicit, or a user's caller would impose its own. "nnan", "ninf" and "nsz" stay
+# off: with them LLVM deletes the checks that find a diverged particle.
+OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "fastmath": {"contract"},
+    "boundscheck": False,
+    "forceinline": False,
+    "nogil": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": True,
+    "pipeline_class": WideCompiler,
+}
+
+
+@functools.cache
+def _source(module: str) -> str | None:
+    path = _ROOT.joinpath(*module.split("."))
+    files = (path.with_suffix(".py"), path / "__init__.py")
+    return next((file.read_text("utf-8") for file in files if file.is_file()), None)
+
+
+@functools.cache
+def _imports(module: str) -> set[str]:
+    return {
+        f"{parent}.{name}" if _source(f"{parent}.{name}") else parent
+        for parent, names in _IMPORT.findall(_source(module) or "")
+        for name in re.findall(r"\w+", names)
+    }
+
+
+@functools.cache
+def _fingerprint(module: str) -> str:
+    """A hash of a module and of all that it imports from the package, however indirectly."""
+    modules = {module, __name__}
+    while found := set().union(*map(_imports, modules)) - modules:
+        modules |= found
+    text = "".join(_source(name) or "" for name in sorted(modules))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def kernel(
+    function: Callable[..., Any] | None = None,
+    *,
+    allocates: bool = False,
+    sums: bool = False,
+    **options: Any,
+) -> Any:
+    """Compile on first use, and cache on disk where a folder is writable.
+
+    A kernel counts no references unless it ``allocates``, so views cost nothing and threads share
+    no counter. Such a kernel must not return a view of its argument to one that allocates.
+    ``sums`` lets LLVM reorder additions, which a reduction needs in order to vectorise.
+    """
+    if function is None:
+        return functools.partial(kernel, allocates=allocates, sums=sums, **options)
+    fastmath = OPTIONS["fastmath"] | ({"reassoc"} if sums else set())
+    options = {**OPTIONS, "fastmath": fastmath, "_nrt": allocates, **options}
+    # Numba's cache key sees neither the options nor edits in other files.
+    function.__qualname__ += f"_{_fingerprint(function.__module__)}"
+    dispatcher = numba.njit(**options)(function)
+    with contextlib.suppress(RuntimeError):  # no cache folder is writable
+        dispatcher.enable_caching()
+    return dispatcher
+
+
+inlined = kernel(forceinline=True)
+"""A kernel small enough to become part of its caller's vector loop."""

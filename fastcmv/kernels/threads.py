@@ -1,0 +1,150 @@
+"""The package's one ``prange``, and the rules for when it may be entered.
+
+Kernels are serial functions of ``(part, parts, ...)``, and `spread` runs their parts side by side.
+It reaches the ``prange`` through a pointer, so no kernel links to a threading layer: the same code
+serves one thread, many threads, and users' own cached or parallel functions.
+"""
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import llvmlite.binding
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.callconv import errcode_t, excinfo_ptr_t
+from numba.core.compiler import Compiler
+from numba.extending import intrinsic
+
+from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.structs import WORD, address_of, emit_call
+
+_MAX_PARTS = 256
+MAX_THREADS = min(numba.config.NUMBA_NUM_THREADS, _MAX_PARTS)
+WORK_PER_THREAD = 4096  # particle-steps; fewer take less time than waking a thread
+_PART = ir.FunctionType(ir.VoidType(), [WORD] * 3)
+_LAUNCH_TYPES = (types.int64,) * 3
+
+_launcher = ctypes.c_int64(0)
+llvmlite.binding.add_symbol("fastcmv_launcher", ctypes.addressof(_launcher))
+_pool = threading.Lock()
+
+
+def _after_fork() -> None:
+    # GNU OpenMP aborts in the child of a process that has used it, so the pool stays locked.
+    with contextlib.suppress(ValueError):  # raised if no threads have started
+        numba.threading_layer()
+        _pool.acquire(blocking=False)
+        _launcher.value = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def team(work: float) -> Iterator[int]:
+    """Reserve Numba's threads for passes over ``work`` items, and give the number to use.
+
+    That is 1 for small jobs, and while another Python thread holds the pool, as the ``workqueue``
+    layer would abort.
+    """
+    wanted = int(min(work // WORK_PER_THREAD, MAX_THREADS))
+    if wanted < 2 or not _pool.acquire(blocking=False):
+        yield 1
+        return
+    try:
+        threads = min(wanted, numba.get_num_threads())
+        if threads > 1 and not _launcher.value:
+            _launcher.value = address_of(_launch, *_LAUNCH_TYPES)
+        yield threads
+    finally:
+        _pool.release()
+
+
+@inlined
+def share(part: int, parts: int, count: int) -> tuple[int, int]:
+    """The start and stop of one part of ``range(count)``."""
+    return part * count // parts, (part + 1) * count // parts
+
+
+@intrinsic
+def _run_part(_: Any, address: Any, packed: Any, part: Any, parts: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.call(builder.inttoptr(arguments[0], _PART.as_pointer()), arguments[1:])
+
+    return types.none(*(types.int64,) * 4), generate
+
+
+@kernel(allocates=True, parallel=True, pipeline_class=Compiler)
+def _launch(address: int, packed: int, parts: int) -> None:
+    for part in numba.prange(parts):
+        _run_part(address, packed, part, parts)
+
+
+def _define_part(context: Any, module: Any, compiled: Any, given: Any, pack_type: Any) -> Any:
+    """Emit ``part(packed, part, parts)``: unpack the arguments, call, and note any exception."""
+    function = ir.Function(module, _PART, module.get_unique_name("part"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")  # one copy of the code gives one set of bits
+    builder = ir.IRBuilder(function.append_basic_block())
+    address, part, parts = function.args
+    packed = builder.inttoptr(address, pack_type.as_pointer())
+    values = cgutils.unpack_tuple(builder, builder.load(cgutils.gep(builder, packed, 0, 0)))
+    wanted = compiled.signature.args[2:]
+    values = [context.cast(builder, *each) for each in zip(values, given, wanted, strict=True)]
+    status, _ = context.call_internal_no_propagate(
+        builder, compiled.fndesc, compiled.signature, [part, parts, *values]
+    )
+    code = builder.select(status.is_error, status.code, errcode_t(0))
+    for field, value in enumerate((code, status.excinfoptr)):
+        builder.store(value, cgutils.gep(builder, packed, 0, 1, part, field))
+    builder.ret_void()
+    return function, status
+
+
+@intrinsic
+def spread(typing_context: Any, task: Any, threads: Any, arguments: Any) -> Any:
+    """``spread(task, threads, (a, b))`` runs ``task(part, threads, a, b)`` for every part.
+
+    ``threads`` is 1, or comes from `team`. The exception of the first part that fails is raised.
+    """
+    given = tuple(arguments)
+    signature = task.get_call_type(typing_context, (types.int64, types.int64, *given), {})
+    compiled = task.dispatcher.overloads[signature.args]
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        context.add_linking_libs([compiled.library])
+        outcomes = ir.ArrayType(ir.LiteralStructType([errcode_t, excinfo_ptr_t]), _MAX_PARTS)
+        pack_type = ir.LiteralStructType([values[2].type, outcomes])
+        with builder.goto_entry_block():
+            builder.position_at_start(builder.block)
+            packed = builder.alloca(pack_type)
+        builder.store(values[2], cgutils.gep(builder, packed, 0, 0))
+        part, status = _define_part(context, builder.module, compiled, given, pack_type)
+
+        module, name = builder.module, "fastcmv_launcher"
+        launcher = builder.load(module.globals.get(name) or ir.GlobalVariable(module, WORD, name))
+        several = builder.icmp_signed(">", values[1], WORD(1))
+        several = builder.and_(several, cgutils.is_not_null(builder, launcher))
+        parts, address = builder.select(several, values[1], WORD(1)), builder.ptrtoint(packed, WORD)
+        with builder.if_else(several) as (parallel, serial):
+            with parallel:
+                launch = [builder.ptrtoint(part, WORD), address, parts]
+                emit_call(context, builder, launcher, _LAUNCH_TYPES, launch)
+            with serial:
+                builder.call(part, [address, WORD(0), WORD(1)])
+
+        with cgutils.for_range(builder, parts) as loop:
+            outcome = builder.load(cgutils.gep(builder, packed, 0, 1, loop.index))
+            code, exception = cgutils.unpack_tuple(builder, outcome, 2)
+            with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, code)):
+                failure = status._replace(code=code, excinfoptr=exception)
+                context.call_conv.return_status_propagate(builder, failure)
+
+    return types.none(task, types.int64, arguments), generate
