@@ -1,0 +1,74 @@
+"""Regenerate the minimax polynomials of the vector maths. Needs mpmath.
+
+python tools/fit_polynomials.py > fastcmv/kernels/maths/coefficients.py
+"""
+
+from collections.abc import Callable
+from itertools import groupby
+
+import mpmath as mp
+
+mp.mp.dps = 50
+Function = Callable[[mp.mpf], mp.mpf]
+
+
+def remez(f: Function, scale: Function, low: float, high: float, terms: int) -> tuple[list, float]:
+    """The polynomial p with the least maximum of |scale (p - f)|, and that maximum."""
+    grid = [low + (high - low) * mp.sinpi((i + 0.5) / 1600) ** 2 for i in range(800)]
+    points = [(x, f(x), abs(scale(x))) for x in grid]
+    nodes = [points[int(800 * (i + 0.6) / (terms + 1))] for i in range(terms + 1)]
+    for _ in range(12):
+        rows = [
+            [x**power for power in reversed(range(terms))] + [(-1) ** i / weight]
+            for i, (x, _, weight) in enumerate(nodes)
+        ]
+        *p, _ = mp.lu_solve(rows, [y for _, y, _ in nodes])
+        errors = [((mp.polyval(p, x) - y) * weight, (x, y, weight)) for x, y, weight in points]
+        runs = groupby(errors, lambda error: error[0] > 0)
+        peaks = [max((abs(error), point) for error, point in run) for _, run in runs]
+        nodes = [point for _, point in peaks]
+    return p, float(max(peaks)[0])
+
+
+def emit(name: str, formula: str, *problem: object, then: tuple[float, ...] = ()) -> None:
+    """Print one polynomial, followed by the exact low-order coefficients in ``then``."""
+    p, error = remez(*problem)
+    print(f"\n# {formula}; error {error:.1e}\n{name} = (")
+    print(*(f"    {float(c)!r}," for c in (*p, *then)), ")", sep="\n")
+
+
+def odd(name: str, formula: str, f: Function, end: float, terms: int, **options: object) -> None:
+    """Fit f(x) = x + x³ p(x²) on [0, end], for relative error."""
+
+    def ratio(z: mp.mpf) -> mp.mpf:
+        return f(mp.sqrt(z)) / mp.sqrt(z)
+
+    problem = (lambda z: (ratio(z) - 1) / z, lambda z: z / ratio(z), 0, end**2, terms)
+    emit(name, formula, *problem, **options)
+
+
+def exponentials() -> None:
+    end = 0.3466  # log(2) / 2
+    problem = (lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -end, end, 10)
+    emit("EXP_WEIGHT", "exp r = p(r)", *problem, then=(1,))
+    problem = (lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.expm1(r), -end, end, 10)
+    emit("EXPM1", "exp r = 1 + r + r² p(r)", *problem)
+
+
+def logarithms() -> None:
+    end = 0.1716  # 3 - 2 sqrt(2)
+    odd("ATANH", "atanh s = s + s³ p(s²)", mp.atanh, end, 7)
+
+
+def trigonometric() -> None:
+    end = 0.85  # more than π / 4: near 1e15 the nearest quadrant is found only roughly
+    odd("SIN", "sin r = r p(r²)", mp.sin, end, 6, then=(1,))
+    problem = (lambda z: (mp.cos(z**0.5) - 1) / z, lambda z: z / mp.cos(z**0.5), 0, end**2, 6)
+    emit("COS", "cos r = p(r²)", *problem, then=(1,))
+
+
+if __name__ == "__main__":
+    print('"""Minimax polynomials, highest power first. Written by tools/fit_polynomials.py."""')
+    exponentials()
+    logarithms()
+    trigonometric()
