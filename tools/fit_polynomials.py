@@ -26,8 +26,11 @@ def remez(f: Function, scale: Function, low: float, high: float, terms: int) -> 
         errors = [((mp.polyval(p, x) - y) * weight, (x, y, weight)) for x, y, weight in points]
         runs = groupby(errors, lambda error: error[0] > 0)
         peaks = [max((abs(error), point) for error, point in run) for _, run in runs]
+        worst = max(peaks)[0]
+        while len(peaks) > terms + 1:
+            peaks.pop(0 if peaks[0] < peaks[-1] else -1)
         nodes = [point for _, point in peaks]
-    return p, float(max(peaks)[0])
+    return p, float(worst)
 
 
 def emit(name: str, formula: str, *problem: object, then: tuple[float, ...] = ()) -> None:
@@ -53,11 +56,17 @@ def exponentials() -> None:
     emit("EXP_WEIGHT", "exp r = p(r)", *problem, then=(1,))
     problem = (lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.expm1(r), -end, end, 10)
     emit("EXPM1", "exp r = 1 + r + r² p(r)", *problem)
+    odd("SINH", "sinh x = x + x³ p(x²)", mp.sinh, 1, 7)
 
 
 def logarithms() -> None:
     end = 0.1716  # 3 - 2 sqrt(2)
     odd("ATANH", "atanh s = s + s³ p(s²)", mp.atanh, end, 7)
+
+    def tail(z: mp.mpf) -> mp.mpf:
+        return (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2
+
+    emit("ATANH_TAIL", "atanh s = s + s³ / 3 + s⁵ p(s²)", tail, lambda z: z**2, 0, end**2, 7)
 
 
 def trigonometric() -> None:
@@ -65,6 +74,36 @@ def trigonometric() -> None:
     odd("SIN", "sin r = r p(r²)", mp.sin, end, 6, then=(1,))
     problem = (lambda z: (mp.cos(z**0.5) - 1) / z, lambda z: z / mp.cos(z**0.5), 0, end**2, 6)
     emit("COS", "cos r = p(r²)", *problem, then=(1,))
+    odd("ATAN", "atan x = x + x³ p(x²)", mp.atan, 1, 20)
+
+
+def error_functions() -> None:
+    def near(z: mp.mpf) -> mp.mpf:
+        return mp.erf(mp.sqrt(z)) / mp.sqrt(z)
+
+    def scaled(u: mp.mpf) -> mp.mpf:
+        x = 4 * (u + 0.5) / (0.5 - u)
+        return mp.erfc(x) * mp.exp(x * x) * (1 + 2 * x) - 1
+
+    emit("ERF", "erf x = x + x p(x²)", lambda z: near(z) - 1, lambda z: 1 / near(z), 0, 1, 12)
+    problem = (lambda u: mp.log(mp.erfc(u + 1)), lambda u: mp.erfc(u + 1) + 1e-9, 0, 5, 19)
+    emit("LOG_ERFC", "erf x = 1 - exp p(x - 1)", *problem)
+    formula = "(1 + 2 x) exp(x²) erfc x = 1 + p(x / (x + 4) - 1 / 2)"
+    emit("ERFC", formula, scaled, lambda u: 1, -0.5, 0.375, 22)
+
+
+def gamma_functions() -> None:
+    def between_zeros(u: mp.mpf) -> mp.mpf:
+        return mp.loggamma(u + 1.625) / ((u + 0.625) * (u - 0.375))
+
+    def stirling(z: mp.mpf) -> mp.mpf:
+        x = 1 / mp.sqrt(z)
+        return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+    problem = (between_zeros, lambda u: 1 / between_zeros(u), -0.875, 0.875, 29)
+    emit("LGAMMA", "log Γ(x) = (x - 1) (x - 2) p(x - 1.625)", *problem)
+    formula = "log Γ(x) = (x - 1 / 2) log x - x + log(2 π) / 2 + p(1 / x²) / x"
+    emit("STIRLING", formula, stirling, mp.sqrt, 0, 7.5**-2, 6)
 
 
 if __name__ == "__main__":
@@ -72,3 +111,5 @@ if __name__ == "__main__":
     exponentials()
     logarithms()
     trigonometric()
+    error_functions()
+    gamma_functions()

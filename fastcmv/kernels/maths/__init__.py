@@ -1,7 +1,7 @@
 """Elementary functions of float64 with no branch and no libm call, so that loops vectorise.
 
-Those in ``UNARY`` and ``BINARY`` are within 4 ulp of libm, and agree with it on NaN, infinities
-and signed zeros. The tables map NumPy's and Python's functions to them.
+``UNARY`` and ``BINARY`` map NumPy's and Python's functions to those that can stand in for them:
+within 4 ulp of libm, and the same on NaN, infinities and signed zeros.
 """
 
 import math
@@ -9,28 +9,60 @@ from typing import Any
 
 import numpy as np
 
+from fastcmv.kernels.maths.angles import acos, asin, atan, atan2
 from fastcmv.kernels.maths.bits import bits, fma, from_bits, horner, where
-from fastcmv.kernels.maths.exponential import exp, exp_weight
-from fastcmv.kernels.maths.logarithm import log
-from fastcmv.kernels.maths.trigonometric import cos, sin
+from fastcmv.kernels.maths.error_function import erf, erfc
+from fastcmv.kernels.maths.exponential import exp, exp2, exp_weight, expm1
+from fastcmv.kernels.maths.gamma import lgamma_positive
+from fastcmv.kernels.maths.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
+from fastcmv.kernels.maths.logarithm import log, log1p, log2, log10, logaddexp
+from fastcmv.kernels.maths.modulo import fmod, remainder
+from fastcmv.kernels.maths.powers import cbrt, hypot, pow
+from fastcmv.kernels.maths.trigonometric import cos, sin, tan
 
 __all__ = [
     "BINARY",
     "UNARY",
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "bits",
+    "cbrt",
     "cos",
+    "cosh",
+    "erf",
+    "erfc",
     "exp",
+    "exp2",
     "exp_weight",
+    "expm1",
     "fma",
+    "fmod",
     "from_bits",
     "horner",
+    "hypot",
+    "lgamma_positive",
     "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "pow",
+    "remainder",
     "sin",
+    "sinh",
+    "tan",
+    "tanh",
     "where",
 ]
 
 
 def _by_original(*kernels: Any) -> dict[Any, Any]:
+    """Since NumPy 2, ``np.atan`` is ``np.arctan`` and ``np.pow`` is ``np.power``, and so on."""
     return {
         vars(module)[kernel.__name__]: kernel
         for kernel in kernels
@@ -39,5 +71,9 @@ def _by_original(*kernels: Any) -> dict[Any, Any]:
     }
 
 
-UNARY = _by_original(exp, log, sin, cos)
-BINARY = _by_original()
+UNARY = {
+    **_by_original(exp, exp2, expm1, log, log2, log10, log1p, cbrt, erf, erfc),
+    **_by_original(sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh),
+}
+# math.remainder is another function: it rounds the quotient to the nearest integer.
+BINARY = _by_original(pow, atan2, hypot, fmod) | {np.remainder: remainder}

@@ -1,4 +1,4 @@
-"""Single instructions that Numba does not expose, for float32 and float64 alike."""
+"""What the functions are made of: instructions that Numba does not expose, and exact arithmetic."""
 
 from typing import Any
 
@@ -66,3 +66,17 @@ def clamp(x: float, low: float, high: float) -> float:
     """Keeps NaN."""
     x = where(x < low, low, x)
     return where(x > high, high, x)
+
+
+@unfused
+def add_exactly(large: float, small: float) -> tuple[float, float]:
+    """The rounded sum, and what the rounding lost."""
+    total = large + small
+    return total, (large - total) + small
+
+
+@unfused
+def multiply_exactly(a: float, b: float) -> tuple[float, float]:
+    """The rounded product, and what the rounding lost."""
+    product = a * b
+    return product, fma(a, b, -product)
