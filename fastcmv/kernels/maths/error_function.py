@@ -20,5 +20,8 @@ def erfc(x: float) -> float:
     exponent, low = multiply_exactly(-size, size)
     bell = exp_of_sum(exponent, low)
     excess = horner(size / (size + 4.0) - 0.5, ERFC)
-    tail = fma(bell, excess, bell) / fma(2.0, size, 1.0)
+    inverse = 1.0 / fma(2.0, size, 1.0)
+    tail = fma(bell, excess, bell) * inverse
+    residual = fma(bell, excess, fma(-2.0 * size, tail, bell) - tail)  # of the division
+    tail = fma(residual, inverse, tail)
     return where(x < 0.0, 2.0 - tail, where(x == 0.0, 1.0, tail))
