@@ -2,5 +2,6 @@
 
 from fastcmv.cloud import Cloud
 from fastcmv.errors import DegeneracyWarning, FilterError, ModelError
+from fastcmv.observations import Observations
 
-__all__ = ["Cloud", "DegeneracyWarning", "FilterError", "ModelError"]
+__all__ = ["Cloud", "DegeneracyWarning", "FilterError", "ModelError", "Observations"]

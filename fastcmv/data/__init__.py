@@ -1,0 +1,1 @@
+"""Numbers, times and inputs, read from the containers in which users hold them."""
