@@ -131,6 +131,8 @@ def test_observations_are_private_and_frozen():
         (lambda: samples(Y, [0, nan, 1]), "missing or infinite in row 1"),
         (lambda: samples(Y, np.ma.array([0, 1, 2], mask=[0, 0, 1])), "row 2"),
         (lambda: samples(Y, DAYS.insert(1, None)[:3], time_unit="D"), "missing.*row 1"),
+        (lambda: samples(Y, [None, *DAYS[1:]], time_unit="D"), "missing.*row 0"),
+        (lambda: samples(Y, [0, [1, 2], 3]), "times must be one-dimensional"),
         (lambda: samples(Y, [0, 1]), "length 2"),
         (lambda: samples(Y, DAYS[:0], time_unit="D"), "empty"),
         (lambda: increments(Y, [0, 1]), "4 times, or their 3 ends"),

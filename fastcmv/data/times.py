@@ -98,17 +98,21 @@ def _as_column(value: Any, name: str) -> Any:
 
         column = pd.Index(value) if value.ndim == 1 else np.asarray(value)
     else:
-        column = np.atleast_1d(value)
+        try:
+            column = np.atleast_1d(value)
+        except ValueError:
+            raise ValueError(f"{name} must be one-dimensional, but holds sequences") from None
     if isinstance(column, np.ma.MaskedArray):
         return column.filled(column.dtype.type("NaT")) if are_dates(column) else column
     if column.dtype.kind not in "OUST" or column.ndim != 1 or not len(column):
         return column
-    if isinstance(column[0], str | bytes):
+    first = next((item for item in column if item is not None), None)
+    if isinstance(first, str | bytes):
         raise ValueError(
-            f"{name} holds text, such as {str(column[0])!r}; convert it with pandas.to_datetime "
+            f"{name} holds text, such as {str(first)!r}; convert it with pandas.to_datetime "
             "or pandas.to_numeric"
         )
-    if isinstance(column[0], datetime.date | datetime.timedelta) or is_pandas(column[0], "Period"):
+    if isinstance(first, datetime.date | datetime.timedelta) or is_pandas(first, "Period"):
         return column if are_dates(column) else _date_index(column, name)
     return column
 

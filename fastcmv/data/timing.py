@@ -112,7 +112,9 @@ def _calendar(
         if start is None:
             return calendar
         if start.numbers is not None:
-            raise ValueError("t0 is a number, but the times are dates; give t0 in their form")
+            raise ValueError(
+                f"t0 is a number, but the times are {calendar.family}; give t0 in their form"
+            )
         return calendar.starting_at(start.labels)
     if has_spacing and start is not None and start.numbers is None:
         return Calendar.of(start.labels, time_unit)
