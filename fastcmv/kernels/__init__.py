@@ -1,1 +1,34 @@
-"""Compiled, model-free building blocks."""
+"""Compiled, model-free building blocks.
+
+The functions exported here check their arguments. Each is callable from Python, where it uses
+Numba's threads, and from ``@njit`` code, where it is serial. They are imported on first use.
+"""
+
+from typing import TYPE_CHECKING
+
+# A user's function that is loaded from Numba's cache looks up no name here, but its machine code
+# needs the symbol that this module registers.
+import fastcmv.kernels.threads  # noqa: F401
+from fastcmv.kernels.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from fastcmv.kernels.public.distances import wasserstein_1d, wasserstein_1d_sorted
+    from fastcmv.kernels.public.order_statistics import weighted_quantile, weighted_rank
+    from fastcmv.kernels.public.to_distribution import wasserstein_to_distribution
+
+__all__ = [
+    "wasserstein_1d",
+    "wasserstein_1d_sorted",
+    "wasserstein_to_distribution",
+    "weighted_quantile",
+    "weighted_rank",
+]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        f"{__name__}.public.distances": ["wasserstein_1d", "wasserstein_1d_sorted"],
+        f"{__name__}.public.order_statistics": ["weighted_quantile", "weighted_rank"],
+        f"{__name__}.public.to_distribution": ["wasserstein_to_distribution"],
+    },
+)
