@@ -2,7 +2,8 @@
 
 import re
 
-INSTRUCTIONS = {"fma", "fabs", "sqrt", "copysign", "floor", "rint", "is", "assume", "lifetime"}
+INSTRUCTIONS = {"fma", "fabs", "sqrt", "copysign", "floor", "rint"}
+INSTRUCTIONS |= {"is", "assume", "lifetime", "memset"}
 
 
 def optimised_code(function):

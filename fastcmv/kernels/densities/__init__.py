@@ -1,0 +1,1 @@
+"""The compiled forms of the log-densities in ``fastcmv.logpdf``."""

@@ -1,0 +1,104 @@
+"""Log-densities for a model's ``log_density``, callable from Python and from ``@njit`` code.
+
+``y`` is one number or a sequence of channels. Each parameter is one number or one for each channel,
+and the result is the sum over the channels. A channel whose ``y`` is NaN is missing, and is left
+out. A ``y`` that the law cannot give has -inf; a NaN or invalid parameter gives NaN.
+
+    log_density=lambda y, x, p: fc.logpdf.normal(y, x, p.sd)
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload, register_jitable
+from numpy.typing import ArrayLike
+
+from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.densities.channels import INLINED, MISMATCH, summed
+
+__all__ = ["binomial", "multivariate_normal", "negative_binomial", "normal", "poisson", "student_t"]
+
+_jitable = register_jitable(**INLINED)
+
+
+def _kernel(name: str) -> Any:
+    """Imported on first use, to keep the import of the package short."""
+    from fastcmv.kernels.densities import univariate
+
+    return getattr(univariate, name)
+
+
+def _floats(value: ArrayLike) -> Floats:
+    return np.ma.asarray(value, float).filled(math.nan)
+
+
+def _channels(y: ArrayLike, *parameters: ArrayLike) -> list[Floats]:
+    samples, others = np.atleast_1d(_floats(y)), [_floats(value) for value in parameters]
+    if samples.ndim > 1 or any(value.shape not in ((), samples.shape) for value in others):
+        raise ValueError(MISMATCH)
+    return [np.full(samples.shape, value) for value in (samples, *others)]
+
+
+def _sum(name: str, arguments: tuple[ArrayLike, ...]) -> float:
+    return sum(map(_kernel(name), *_channels(*arguments)), 0.0)
+
+
+@overload(_sum, jit_options=INLINED, prefer_literal=True, strict=False)
+def _compiled_sum(name: Any, arguments: Any) -> Any:
+    if not isinstance(name, types.StringLiteral):
+        return None
+    total = summed(_kernel(name.literal_value))
+    return lambda name, arguments: total(arguments)
+
+
+@_jitable
+def normal(y: ArrayLike, mean: ArrayLike, sd: ArrayLike) -> float:
+    """The normal law with standard deviation ``sd``."""
+    return _sum("normal", (y, mean, sd))
+
+
+@_jitable
+def student_t(y: ArrayLike, df: ArrayLike, mean: ArrayLike, scale: ArrayLike) -> float:
+    """The law of mean + scale T, where T is Student's with ``df`` degrees of freedom."""
+    return _sum("student_t", (y, df, mean, scale))
+
+
+@_jitable
+def poisson(y: ArrayLike, mean: ArrayLike) -> float:
+    """Counts whose variance is their mean."""
+    return _sum("poisson", (y, mean))
+
+
+@_jitable
+def binomial(y: ArrayLike, n: ArrayLike, p: ArrayLike) -> float:
+    """Successes in ``n`` trials, a whole number, each with probability ``p``."""
+    return _sum("binomial", (y, n, p))
+
+
+@_jitable
+def negative_binomial(y: ArrayLike, mean: ArrayLike, size: ArrayLike) -> float:
+    """Counts with variance mean + mean² / size. An infinite ``size`` gives Poisson's law."""
+    return _sum("negative_binomial", (y, mean, size))
+
+
+def multivariate_normal(y: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> float:
+    """The joint normal law of the channels that are not missing.
+
+    ``cov`` is an array or a tuple of rows. Unless it is symmetric and positive definite on those
+    channels, the result is NaN.
+    """
+    from fastcmv.kernels.densities.multivariate import NOT_SQUARE, of_any_size
+
+    matrix = _floats(cov)
+    if matrix.ndim != 2:
+        raise ValueError(NOT_SQUARE)
+    return of_any_size(*_channels(y, mean), np.array(matrix, order="C"))
+
+
+@overload(multivariate_normal, jit_options=INLINED, strict=False)
+def _compiled_multivariate_normal(y: Any, mean: Any, cov: Any) -> Any:
+    from fastcmv.kernels.densities.multivariate import implementation_for
+
+    return implementation_for(y, mean, cov)
