@@ -24,7 +24,6 @@ from numba.extending import (
     register_model,
     unbox,
 )
-from numba.np.arrayobj import populate_array
 
 WORD = ir.IntType(64)
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
@@ -137,7 +136,10 @@ def borrow_array(context: Any, builder: Any, kind: Any, data: Any, shape: list[A
     itemsize = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     strides = [functools.reduce(builder.mul, shape[i + 1 :], itemsize) for i in range(kind.ndim)]
     array = context.make_array(kind)(context, builder)
-    populate_array(array, data, shape, strides, itemsize, meminfo=None)
+    array.data, array.itemsize = data, itemsize
+    array.nitems = functools.reduce(builder.mul, shape, WORD(1))
+    array.shape = cgutils.pack_array(builder, shape, WORD)
+    array.strides = cgutils.pack_array(builder, strides, WORD)
     return array._getvalue()
 
 
@@ -193,13 +195,20 @@ def emit_call(context: Any, builder: Any, address: Any, kinds: Any, values: Any)
 
 
 @intrinsic
-def call(_: Any, address: Any, struct: Any) -> Any:
-    """``call(address, struct)`` runs the procedure that `address_of` found for that struct."""
+def call(_: Any, address: Any, *kinds: Any) -> Any:
+    """``call(address, a, b)`` runs the procedure that `address_of` found for those very types."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        emit_call(context, builder, arguments[0], [struct], arguments[1:])
+        values = cgutils.unpack_tuple(builder, arguments[1])
+        emit_call(context, builder, arguments[0], tuple(signature.args[1]), values)
 
-    return types.none(types.int64, struct), generate
+    return types.none(types.int64, types.StarArgTuple.from_types(kinds)), generate
+
+
+def emit_struct(builder: Any, kind: StructType) -> Any:
+    """Emit a zeroed struct that lives until the current function returns."""
+    words = cgutils.alloca_once(builder, ir.ArrayType(WORD, kind.words), zfill=True)
+    return builder.bitcast(words, WORD.as_pointer())
 
 
 class Task(Struct):

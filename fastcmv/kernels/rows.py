@@ -1,0 +1,50 @@
+"""Vector loops over one row of a tile. NumPy's slice assignments would allocate."""
+
+import math
+
+from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.jit import kernel
+
+
+@kernel
+def fill(row: Floats, value: float) -> None:
+    for i in range(row.size):
+        row[i] = value
+
+
+@kernel
+def copy(row: Floats, source: Floats) -> None:
+    for i in range(row.size):
+        row[i] = source[i]
+
+
+@kernel
+def add(row: Floats, value: float) -> None:
+    for i in range(row.size):
+        row[i] += value
+
+
+@kernel
+def add_scaled(row: Floats, scale: float, source: Floats) -> None:
+    for i in range(row.size):
+        row[i] += scale * source[i]
+
+
+@kernel
+def add_product(row: Floats, scale: float, first: Floats, second: Floats) -> None:
+    for i in range(row.size):
+        row[i] += scale * first[i] * second[i]
+
+
+@kernel
+def assign_affine(row: Floats, offset: float, scale: float, source: Floats) -> None:
+    for i in range(row.size):
+        row[i] = offset + scale * source[i]
+
+
+@kernel
+def all_finite(row: Floats) -> bool:
+    finite = True
+    for i in range(row.size):
+        finite &= abs(row[i]) < math.inf
+    return finite

@@ -1,0 +1,36 @@
+"""From a user's seed to the keys of independent streams."""
+
+import enum
+import numbers
+import secrets
+
+import numpy as np
+
+
+class Stream(enum.IntEnum):
+    """Uses of one seed that must not share noise."""
+
+    FILTER = 0
+    TRUTH = 1
+    LAW = 2
+    KERNEL = 3
+
+
+def settle_seed(seed: int | None) -> int:
+    """The seed itself, or a fresh one from the operating system."""
+    if seed is None:
+        return secrets.randbits(63)
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise ValueError(f"seed must be an integer of 0 or more, or None; got {seed!r}")
+    return int(seed)
+
+
+def stream_key(seed: int, stream: int) -> int:
+    """A Philox key. Hashing keeps neighbouring seeds unrelated."""
+    word = np.random.SeedSequence(seed, spawn_key=(int(stream),)).generate_state(1, np.uint64)
+    return int(word.view(np.int64)[0])
+
+
+def generator(key: int, block: int) -> "np.random.Generator":
+    """NumPy's generator, for plain Python code that draws one block of particles."""
+    return np.random.default_rng([key % 2**64, block])
