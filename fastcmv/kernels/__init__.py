@@ -13,22 +13,53 @@ from fastcmv.kernels.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from fastcmv.kernels.public.distances import wasserstein_1d, wasserstein_1d_sorted
+    from fastcmv.kernels.public.moments import weighted_covariance, weighted_mean, weighted_variance
+    from fastcmv.kernels.public.normalizing import effective_sample_size, normalize_log_weights
     from fastcmv.kernels.public.order_statistics import weighted_quantile, weighted_rank
+    from fastcmv.kernels.public.sampling import (
+        multinomial_resample,
+        residual_resample,
+        standard_normals,
+        stratified_resample,
+        systematic_resample,
+    )
+    from fastcmv.kernels.public.sliced import sliced_wasserstein
     from fastcmv.kernels.public.to_distribution import wasserstein_to_distribution
 
 __all__ = [
+    "effective_sample_size",
+    "multinomial_resample",
+    "normalize_log_weights",
+    "residual_resample",
+    "sliced_wasserstein",
+    "standard_normals",
+    "stratified_resample",
+    "systematic_resample",
     "wasserstein_1d",
     "wasserstein_1d_sorted",
     "wasserstein_to_distribution",
+    "weighted_covariance",
+    "weighted_mean",
     "weighted_quantile",
     "weighted_rank",
+    "weighted_variance",
 ]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         f"{__name__}.public.distances": ["wasserstein_1d", "wasserstein_1d_sorted"],
+        f"{__name__}.public.moments": ["weighted_covariance", "weighted_mean", "weighted_variance"],
+        f"{__name__}.public.normalizing": ["effective_sample_size", "normalize_log_weights"],
         f"{__name__}.public.order_statistics": ["weighted_quantile", "weighted_rank"],
+        f"{__name__}.public.sampling": [
+            "multinomial_resample",
+            "residual_resample",
+            "standard_normals",
+            "stratified_resample",
+            "systematic_resample",
+        ],
+        f"{__name__}.public.sliced": ["sliced_wasserstein"],
         f"{__name__}.public.to_distribution": ["wasserstein_to_distribution"],
     },
 )

@@ -16,13 +16,13 @@ from fastcmv.kernels.threads import team
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _compiled_form(function: Callable[..., Any]) -> Any:
+def compiled_form(function: Callable[..., Any]) -> Any:
     return overload(function, jit_options=OPTIONS, strict=False)
 
 
 def dual(function: Function) -> Function:
     """Leave a function as it is for Python, and let compiled code call the same source."""
-    _compiled_form(function)(lambda *args, **kwargs: function)
+    compiled_form(function)(lambda *args, **kwargs: function)
     # ``fc.wasserstein_1d`` may be imported in the middle of a compilation, which has already read
     # Numba's registry. So the function carries its own type.
     registered = reversed(builtin_registry.globals)
@@ -37,7 +37,7 @@ def threaded(bare_kernel: Any) -> Callable[..., Any]:
         with team(items) as threads:
             return bare_kernel(*arguments, threads)
 
-    _compiled_form(run)(lambda *_: lambda items, *arguments: bare_kernel(*arguments, 1))
+    compiled_form(run)(lambda *_: lambda items, *arguments: bare_kernel(*arguments, 1))
     return run
 
 
@@ -63,7 +63,7 @@ def _unmarked(array: Floats) -> Floats:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
-@_compiled_form(floats)
+@compiled_form(floats)
 def _floats(data: Any, name: Any) -> Any:
     if not isinstance(data, types.Array):
         return lambda data, name: floats(np.asarray(data), name)
@@ -84,7 +84,7 @@ def shaped_like(numbers: Floats, example: Any) -> Any:
     return numbers if np.ndim(example) else float(numbers[0])
 
 
-@_compiled_form(shaped_like)
+@compiled_form(shaped_like)
 def _shaped_like(numbers: Any, example: Any) -> Any:
     if getattr(example, "ndim", 0):
         return lambda numbers, example: numbers

@@ -61,3 +61,25 @@ def test_equals_scipy(first, second):
 def test_the_sorted_form_refuses_unsorted_values():
     with pytest.raises(ValueError, match="v_values falls at row 2"):
         kernels.wasserstein_1d_sorted([1, 2], [1, 3, 2])
+
+
+@pytest.mark.parametrize("offset", [0, 1e12])
+def test_a_shifted_cloud_is_its_mean_projection_away(offset):
+    # On the sphere in three dimensions, |cos| is uniform on [0, 1]. The shift has length 3.
+    rng, directions = np.random.default_rng(0), 2000
+    u, weights = offset + rng.integers(-9, 9, (20, 3)), rng.random(20)
+    found = kernels.sliced_wasserstein(u, u + np.array([1, 2, 2]), weights, weights, directions)
+    assert abs(found - 1.5) < 4 * 3 / np.sqrt(12 * directions)
+
+
+def test_slices_equal_scipy_along_the_seeded_directions():
+    rng = np.random.default_rng(1)
+    u, v, weights = rng.normal(size=(9000, 2)), rng.exponential(size=(500, 2)), rng.random(500)
+    lines = [line / np.hypot(*line) for line in kernels.standard_normals(6, 7).reshape(3, 2)]
+    expected = np.mean([stats.wasserstein_distance(u @ e, v @ e, None, weights) for e in lines])
+    found = kernels.sliced_wasserstein(u, v, v_weights=weights, n_directions=3, seed=7)
+    assert found == pytest.approx(expected, rel=1e-11)
+    with pytest.raises(ValueError, match="2 components but v_values has 1"):
+        kernels.sliced_wasserstein(u, weights)
+    with pytest.raises(ValueError, match="n_directions is 0"):
+        kernels.sliced_wasserstein(u, v, n_directions=0)

@@ -1,0 +1,139 @@
+"""Seeded resampling and normals."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numpy.typing import ArrayLike
+
+from fastcmv.kernels.arrays import Floats, Integers
+from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.public.checks import InputError, checked_weights
+from fastcmv.kernels.public.dual import compiled_form, dual, threaded
+from fastcmv.kernels.random import Purpose, fill_normals, whole_blocks
+from fastcmv.kernels.resampling import (
+    find_ancestors,
+    multinomial,
+    residual,
+    stratified,
+    systematic,
+)
+from fastcmv.kernels.rows import copy
+from fastcmv.kernels.seeds import Stream, settle_seed, stream_key
+from fastcmv.kernels.threads import share, spread
+
+CHUNK = 2048  # normals or ancestors that are made within the L1 cache
+_NOT_A_COUNT = "{} must be an integer of 0 or more; got {!r}"
+_systematic, _stratified, _multinomial, _residual = map(
+    threaded, (systematic, stratified, multinomial, residual)
+)
+
+
+def checked_count(number: Any, name: str) -> int:
+    if not isinstance(number, numbers.Integral) or number < 0:
+        raise InputError(_NOT_A_COUNT, name, number)
+    return int(number)
+
+
+@compiled_form(checked_count)
+def _checked_count(number: Any, name: Any) -> Any:
+    whole = isinstance(number, types.Integer)
+
+    def check(number: Any, name: str) -> Any:
+        if not whole or number < 0:
+            raise InputError(_NOT_A_COUNT, name, number)
+        return np.int64(number)
+
+    return check
+
+
+def _key(seed: int | None) -> int:
+    """The seed is Philox's key itself, as compiled code can do. A run's keys are hashed."""
+    seed = settle_seed(seed)
+    return seed if seed < 2**63 else stream_key(seed, Stream.KERNEL)
+
+
+compiled_form(_key)(lambda _: lambda seed: checked_count(seed, "seed"))
+
+
+@kernel
+def _ancestors_part(part: int, parts: int, ends: Floats, ancestors: Integers) -> None:
+    start, stop = share(part, parts, ancestors.size)
+    for first in range(start, stop, CHUNK):
+        find_ancestors(ends, first, ancestors[first : min(first + CHUNK, stop)])
+
+
+@threaded
+@kernel
+def _find_ancestors(ends: Floats, ancestors: Integers, threads: int) -> None:
+    spread(_ancestors_part, threads, (ends, ancestors))
+
+
+@dual
+def _resample(method: Callable[..., None], weights: ArrayLike, seed: Any, size: Any) -> Integers:
+    ends, key = checked_weights(weights, "weights").copy(), _key(seed)
+    if size is None:
+        ancestors = np.empty(ends.size, np.int64)
+    else:
+        ancestors = np.empty(checked_count(size, "size"), np.int64)
+    if ancestors.size:
+        method(ends.size, ends, ancestors.size, key, np.int64(0))
+        _find_ancestors(ancestors.size, ends, ancestors)
+    return ancestors
+
+
+@dual
+def systematic_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
+    """The ancestors of ``size`` children (by default N), in rising order.
+
+    Evenly spaced points share one random shift, so a particle has size·w children, rounded up or
+    down. A particle of zero weight has none, with every method.
+    """
+    return _resample(_systematic, weights, seed, size)
+
+
+@dual
+def stratified_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
+    """Ancestors, in rising order, from one uniform point in each of ``size`` equal strata."""
+    return _resample(_stratified, weights, seed, size)
+
+
+@dual
+def multinomial_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
+    """Ancestors, in rising order, from ``size`` independent draws."""
+    return _resample(_multinomial, weights, seed, size)
+
+
+@dual
+def residual_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
+    """Ancestors, in rising order: floor(size·w) children for sure, and the rest drawn."""
+    return _resample(_residual, weights, seed, size)
+
+
+@kernel(allocates=True)
+def _normals_part(part: int, parts: int, out: Floats, key: int) -> None:
+    longest = min(CHUNK, whole_blocks(out.size))
+    normals, work = np.empty(longest), np.empty(longest // 2)
+    for chunk in range(*share(part, parts, (out.size + CHUNK - 1) // CHUNK)):
+        first = chunk * CHUNK
+        fill_normals(normals, work, key, Purpose.MOVE.value, 0, first, 0)
+        copy(out[first : first + CHUNK], normals)
+
+
+@threaded
+@kernel
+def _fill_with_normals(out: Floats, key: int, threads: int) -> None:
+    spread(_normals_part, threads, (out, key))
+
+
+@dual
+def standard_normals(size: int, seed: int | None) -> Floats:
+    """``size`` standard normals. A draw depends only on the seed and on its index.
+
+    They are made in single precision, and their tails end at 6.7 standard deviations.
+    """
+    out = np.empty(checked_count(size, "size"))
+    _fill_with_normals(out.size, out, _key(seed))
+    return out
