@@ -34,13 +34,13 @@ def _weighted_infinities(values: Floats, weights: Floats) -> int:
 
 
 @dual
-def _cloud(values: ArrayLike, weights: ArrayLike | None, names: tuple[str, str]) -> tuple:
+def _cloud(values: ArrayLike, weights: ArrayLike | None, name: str, weights_name: str) -> tuple:
     """Checked values and weights, and the infinities that have weight."""
-    x = vector(values, names[0])
-    w = weights_for(x.size, weights, names[1])
+    x = vector(values, name)
+    w = weights_for(x.size, weights, weights_name)
     if count_within(x, -LARGEST, LARGEST) == x.size:
         return x, w, 0
-    return x, w, _weighted_infinities(checked_values(x, names[0]), w)
+    return x, w, _weighted_infinities(checked_values(x, name), w)
 
 
 @dual
@@ -63,8 +63,8 @@ def wasserstein_1d(
     >>> round(wasserstein_1d([5, 0, 2], [4, 1], [1, 6, 3], [3, 1]), 12)
     2.35
     """
-    u, u_w, u_ends = _cloud(u_values, u_weights, ("u_values", "u_weights"))
-    v, v_w, v_ends = _cloud(v_values, v_weights, ("v_values", "v_weights"))
+    u, u_w, u_ends = _cloud(u_values, u_weights, "u_values", "u_weights")
+    v, v_w, v_ends = _cloud(v_values, v_weights, "v_values", "v_weights")
     if u_ends or v_ends:
         return _infinite_distance(u_ends, v_ends)
     items = u.size + v.size
@@ -95,8 +95,8 @@ def wasserstein_1d_sorted(
     v_weights: ArrayLike | None = None,
 ) -> float:
     """`wasserstein_1d` for values that never decrease: one merge, with no working memory."""
-    u, u_w, u_ends = _cloud(u_values, u_weights, ("u_values", "u_weights"))
-    v, v_w, v_ends = _cloud(v_values, v_weights, ("v_values", "v_weights"))
+    u, u_w, u_ends = _cloud(u_values, u_weights, "u_values", "u_weights")
+    v, v_w, v_ends = _cloud(v_values, v_weights, "v_values", "v_weights")
     _check_sorted(u, "u_values")
     _check_sorted(v, "v_values")
     if u_ends or v_ends:

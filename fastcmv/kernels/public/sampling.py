@@ -39,14 +39,12 @@ def checked_count(number: Any, name: str) -> int:
 
 @compiled_form(checked_count)
 def _checked_count(number: Any, name: Any) -> Any:
-    whole = isinstance(number, types.Integer)
-
     def check(number: Any, name: str) -> Any:
-        if not whole or number < 0:
+        if number < 0:
             raise InputError(_NOT_A_COUNT, name, number)
         return np.int64(number)
 
-    return check
+    return check if isinstance(number, types.Integer) else None
 
 
 def _key(seed: int | None) -> int:
