@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba.extending import intrinsic, overload_method
 
-from fastcmv.kernels.jit import OPTIONS, inlined, kernel
+from fastcmv.kernels.jit import INLINE, inlined, kernel
 from fastcmv.kernels.maths.logarithm import log
 from fastcmv.kernels.maths.trigonometric import cos
 from fastcmv.kernels.random import random_words, unit_interval
@@ -151,8 +151,7 @@ def _method(name: str, implementation: Callable[..., Any]) -> None:
         return implementation if rng == Draws._numba_type_ else None
 
     choose.__wrapped__ = implementation  # type: ignore[attr-defined]  # lends its signature
-    options = {"forceinline": True, "fastmath": OPTIONS["fastmath"], "error_model": "numpy"}
-    overload_method(StructType, name, jit_options=options)(choose)
+    overload_method(StructType, name, jit_options=INLINE)(choose)
 
 
 _method("random", lambda rng: uniform(rng, 0.0, 1.0))

@@ -57,6 +57,8 @@ OPTIONS: dict[str, Any] = {
     "_nrt": True,
     "pipeline_class": WideCompiler,
 }
+# For `overload`, whose implementations take their other options from the caller.
+INLINE = {"forceinline": True, "fastmath": OPTIONS["fastmath"], "error_model": "numpy"}
 
 
 @functools.cache

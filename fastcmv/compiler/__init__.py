@@ -1,0 +1,1 @@
+"""From users' plain Python functions to vector loops over a tile of particles."""

@@ -1,0 +1,153 @@
+"""Compile a user's function so that it inlines into a vector loop.
+
+One call of libm would stop the loop from vectorising, so ``np.sin``, ``math.exp``, ``**`` and the
+like are swapped for the package's own branch-free versions.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Hashable
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils, ir
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.ir_utils import build_definitions
+from numba.core.untyped_passes import ReconstructSSA
+from numba.extending import intrinsic, overload
+
+from fastcmv.compiler.function import UserFunction, read_signature
+from fastcmv.compiler.rebuild import Rebuilder, module_with
+from fastcmv.kernels import maths
+from fastcmv.kernels.jit import INLINE, OPTIONS, WideCompiler
+
+_REAL = (types.Float, types.Integer, types.Boolean)
+_KEEPS_INTEGERS = (maths.pow, maths.remainder, maths.fmod)
+
+
+def _stand_in(original: Any, scalar: Any) -> Any:
+    """Calls ``scalar`` on real numbers, and ``original`` on arrays and complex numbers."""
+    arity = scalar.py_func.__code__.co_argcount
+    on_integers = scalar not in _KEEPS_INTEGERS or original in (math.pow, math.fmod)
+
+    def stand_in(typing: Any, *kinds: Any) -> Any:
+        real = len(kinds) == arity and all(isinstance(kind, _REAL) for kind in kinds)
+        real = real and (on_integers or any(isinstance(kind, types.Float) for kind in kinds))
+        target = typing.resolve_value_type(scalar if real else original)
+        inner = typing.resolve_function_type(target, (types.float64,) * arity if real else kinds, {})
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, arguments[0]), kinds, inner.args, strict=True)
+            values = [context.cast(builder, *each) for each in given]
+            return context.get_function(target, inner)(builder, values)
+
+        return inner.return_type(types.StarArgTuple.from_types(kinds)), generate
+
+    stand_in.__name__ = original.__name__
+    return intrinsic(stand_in)
+
+
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    """On numbers, Numba's own allocates an array."""
+    return np.where(condition, x, y)
+
+
+@overload(_where, jit_options=INLINE, strict=False)
+def _choose_where(condition: Any, x: Any, y: Any) -> Any:
+    if all(isinstance(kind, _REAL) for kind in (condition, x, y)):
+        return lambda condition, x, y: maths.where(bool(condition), x, y)
+    return _where
+
+
+def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    """Numba's own takes no numbers."""
+    return np.clip(a, a_min, a_max)
+
+
+@overload(_clip, jit_options=INLINE, strict=False)
+def _choose_clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    if not isinstance(a, _REAL):
+        return _clip
+    if a_min == types.none:
+        return lambda a, a_min, a_max: np.minimum(a, a_max)
+    if a_max == types.none:
+        return lambda a, a_min, a_max: np.maximum(a, a_min)
+    return lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)
+
+
+_SWAPS: dict[Any, Any] = {
+    original: _stand_in(original, scalar)
+    for original, scalar in (maths.UNARY | maths.BINARY).items()
+} | {np.where: _where, np.clip: _clip}
+_OPERATORS = {
+    **{each: _stand_in(each, maths.pow) for each in (operator.pow, operator.ipow)},
+    **{each: _stand_in(each, maths.remainder) for each in (operator.mod, operator.imod)},
+}
+
+
+def _swapped(value: Any) -> Any:
+    return _SWAPS.get(value, value) if callable(value) and isinstance(value, Hashable) else value
+
+
+@functools.cache
+def _with_vector_maths(module: Any) -> Any:
+    swaps = {name: new for name, old in vars(module).items() if (new := _swapped(old)) is not old}
+    return module_with(module, {**swaps, "random": None})  # also by any other name for numpy
+
+
+def _is_cheap_power(expression: Any) -> bool:
+    """LLVM turns a constant whole power into products, and a half into a square root."""
+    exponent = getattr(expression, "static_rhs", None)
+    cheap = isinstance(exponent, int) or (isinstance(exponent, float) and exponent in (0.5, 2))
+    return cheap and expression.fn is operator.pow
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _SwapOperators(FunctionPass):
+    _name = "fastcmv_swap_operators"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for assignment in list(block.find_insts(ir.Assign)):
+                old, at = assignment.value, assignment.loc
+                if getattr(old, "fn", None) in _OPERATORS and not _is_cheap_power(old):
+                    function = block.scope.redefine("$operator", at)
+                    loaded = ir.Assign(ir.Global("operator", _OPERATORS[old.fn], at), function, at)
+                    block.body.insert(block.body.index(assignment), loaded)
+                    assignment.value = ir.Expr.call(function, [old.lhs, old.rhs], (), at)
+        state.func_ir._definitions = build_definitions(state.func_ir.blocks)
+        return True
+
+
+class _VectorCompiler(WideCompiler):
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        pipeline.add_pass_after(_SwapOperators, ReconstructSSA)
+        pipeline.finalize()
+        return [pipeline]
+
+
+def _jit(function: FunctionType) -> Any:
+    options = OPTIONS | INLINE | {"boundscheck": True, "pipeline_class": _VectorCompiler}
+    return numba.njit(**options)(function)
+
+
+def _on_value(value: Any) -> Any:
+    return _with_vector_maths(value) if value is np or value is math else _swapped(value)
+
+
+@functools.cache
+def vectorized(function: UserFunction) -> tuple[Any, dict[str, Any]]:
+    """A dispatcher that takes every argument by position, and the compiled form of its defaults."""
+    top = Rebuilder(_on_value, _jit).function(function.python).py_func
+    count = top.__code__.co_argcount + top.__code__.co_kwonlyargcount
+    code = top.__code__.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
+    defaults = read_signature(function.name, top, function.allowed)[1]
+    return _jit(FunctionType(code, top.__globals__, closure=top.__closure__)), defaults

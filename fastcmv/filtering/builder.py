@@ -1,0 +1,141 @@
+"""Compile a model for one cloud and one kind of data, and allocate all that its steps use."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from fastcmv.compiler.frame import Bundle, Scope, Shape, Slot
+from fastcmv.errors import ModelError
+from fastcmv.filtering.assembly import Assembly
+from fastcmv.filtering.driver import step, sweep
+from fastcmv.filtering.moves import move_tile
+from fastcmv.filtering.options import Options
+from fastcmv.filtering.resample import resample_tiles
+from fastcmv.filtering.shapes import Parts
+from fastcmv.filtering.state import Run
+from fastcmv.kernels.arrays import Floats, aligned_zeros
+from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.resampling import METHODS
+from fastcmv.kernels.structs import address_of
+from fastcmv.measure.moments import Mean, Variance
+from fastcmv.measure.particles import Particles, Worker
+from fastcmv.measure.planner import Planner
+from fastcmv.measure.sums import Sums, merge, sum_tile
+from fastcmv.model import Model
+
+_RUN, _WORKER = Run._numba_type_, Worker._numba_type_
+_SUMMING = Sums._numba_type_, Particles._numba_type_
+_RESAMPLER = types.float64[::1], *(types.int64,) * 4
+
+
+def flat_params(model: Model) -> Floats:
+    return np.concatenate([(), *map(np.ravel, model.params.values())])
+
+
+class Builder:
+    """Plans the terms when it is made; `run` then fits the rest of the model to the data.
+
+    A cloud with a ``leader`` computes no terms, and is lent that one's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        particles: Particles,
+        options: Options,
+        inputs: Mapping[str, Shape],
+        leader: "Builder | None" = None,
+    ) -> None:
+        self.model, self.particles, self.options = model, particles, options
+        self._inputs = Bundle.packed("inputs", inputs)
+        self.params = Bundle.packed("params", {k: np.shape(v) for k, v in model.params.items()})
+        self.planner = planner = Planner(particles, self.params, self._example)
+        if leader is None:
+            planner.add_measure(model.measure)
+        else:
+            planner.measure = leader.planner.measure
+            planner.reserve((leader.measured,))
+            planner.reserve_local((leader.planner.local_rows,))
+        self._has_measure = bool(model.measure) and leader is None
+        self.measured: int = planner.values
+        self._each_step, self._sums_state = planner.stage(), planner.sums_whole_state()
+        self.mean, self.var = (planner.add_term("", term) for term in (Mean(), Variance()))
+        self.records = {k: planner.add_term(f"record[{k!r}]", v) for k, v in options.record.items()}
+        self._each_row = planner.stage()
+
+    def _example(self, slot: Slot) -> Any:
+        """Plausible values for the one call that finds the shape of an array."""
+        if slot.field == "params":
+            return flat_params(self.model)[slot.offset :][: slot.size].reshape(slot.shape)
+        if slot.field in ("x", "previous"):
+            return self.particles.x[0, :, 0].reshape(slot.shape)
+        return 1.0 if slot.field in ("dt", "values") else 0.0
+
+    def parts(self, observed: Shape) -> Parts:
+        known = {
+            "x": Slot("x", self.particles.shape),
+            "m": Bundle.of(self.planner.measure),
+            "p": self.params,
+            "c": self._inputs,
+            "y": Slot("latest", observed),
+        }
+        return Parts(self.model, known, self._example)
+
+    def run(self, kind: str, observed: Shape) -> Run:
+        """For data of this kind, in which one observation has the shape ``observed``."""
+        model, particles, parts = self.model, self.particles, self.parts(observed)
+        channels = observed[0] if observed else 1
+        assembly = Assembly(model, parts, particles.tile_size)
+        run = Run(
+            step=address_of(step, _RUN),
+            sweep=address_of(sweep, _RUN),
+            move_tile=address_of(move_tile, _RUN, _WORKER),
+            sum_tile=address_of(sum_tile, *_SUMMING, _WORKER),
+            merge=address_of(merge, *_SUMMING),
+            particles=particles,
+            motion=assembly.motion(),
+            path=assembly.path(channels) if kind == "path" else assembly.no_path(),
+            log_density=assembly.loop(parts.log_density()),
+            each_step=self._each_step,
+            each_row=self._each_row,
+            has_measure=self._has_measure,
+            measured=self.measured,
+            sums_state=self._sums_state and len(self._each_step.passes) == 0,
+            separate=model.names("log_density", "m"),
+            reset=self._reset(),
+        )
+        run.motion.coefficients = assembly.coefficients_loop()
+        self._allocate(run, max(assembly.scratch_rows, channels), channels)
+        return run
+
+    def _reset(self) -> Any:
+        d, reset = self.particles.components, np.array(self.model.reset, np.int64)
+        if reset.size and not -d <= reset.min() <= reset.max() < d:
+            raise ModelError(f"reset is {self.model.reset}, but the state has {d} components")
+        return reset % d
+
+    def _allocate(self, run: Run, scratch_rows: int, channels: int) -> None:
+        model, particles, planner = self.model, self.particles, self.planner
+        n, d, method = particles.n, particles.components, self.options.resample
+        weighted = model.has("sensor", "log_density") or not particles.equal
+        particles.scope = Scope(
+            params=flat_params(model),
+            values=aligned_zeros(planner.values),
+            latest=np.zeros(channels),
+            explains=True,
+        )
+        with room_for(n * (2.0 * d + 1 + planner.local_rows), f"n_particles = {n}"):
+            particles.local = particles.new_rows(planner.local_rows)
+            if method and weighted:
+                particles.spare = particles.new_rows(d)
+                run.resample = address_of(resample_tiles, _RUN)
+                run.method = address_of(METHODS[method], *_RESAMPLER)
+                run.least_ess = self.options.ess_threshold * n
+        particles.hire_workers(
+            scratch=max(scratch_rows, planner.scratch_rows, d) + 1,  # the last row is anyone's
+            z=d if run.motion.transition_z or run.motion.after_step_z else 1,
+            previous=d if model.names("after_step", "previous") else 0,
+            point=planner.point_size,
+        )

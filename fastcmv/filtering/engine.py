@@ -1,0 +1,167 @@
+"""One cloud with its compiled model: load a schedule, walk it, and read the results."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fastcmv.cloud import Cloud
+from fastcmv.compiler.frame import Shape, Slot
+from fastcmv.compiler.loops import naming_the_function
+from fastcmv.errors import FilterError, ModelError
+from fastcmv.filtering.builder import Builder
+from fastcmv.filtering.diagnosis import explain
+from fastcmv.filtering.driver import advance
+from fastcmv.filtering.progress import Progress, in_slices
+from fastcmv.filtering.schedule import Schedule
+from fastcmv.filtering.start import set_log_weights
+from fastcmv.filtering.state import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
+from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.threads import team
+from fastcmv.measure.particles import Particles
+from fastcmv.model import Model
+from fastcmv.observations import Observations
+from fastcmv.result import Result
+
+
+class Snapshot(NamedTuple):
+    """All that a run carries from one row to the next, apart from its `Clock`."""
+
+    x: Floats
+    log_weights: Floats | None  # not normalised; None if they are equal
+    log_total: float
+    log_mass: float = 0.0
+    log_likelihood: float = 0.0
+    step: int = 0
+    row: int = 0
+    latest: Floats | None = None
+
+    @classmethod
+    def of(cls, particles: Particles, *, copy: bool) -> "Snapshot":
+        log_weights = None if particles.equal else np.array(particles.log_weights, copy=copy)
+        return cls(particles.states(copy=copy), log_weights, particles.log_total)
+
+    def cloud(self) -> Cloud:
+        return Cloud._adopt(self.x, self.log_weights)
+
+    def put_into(self, particles: Particles) -> None:
+        particles.write(0, self.x)
+        particles.equal = False  # a failed step may have left anything there
+        set_log_weights(particles, self.log_weights, self.log_total)
+
+
+def require_pairing(model: Model, observations: Observations) -> None:
+    """Refuse data that the model cannot use."""
+    on_samples = observations.kind == "samples"
+    if on_samples and not model.has("log_density"):
+        has = [name for name in ("sensor", "common_diffusion") if model.has(name)]
+        raise ModelError(
+            "samples need a model with a log_density. "
+            f"{has[0] if has else 'A model without one'} needs a path: use "
+            "fc.Observations.from_path or from_increments"
+        )
+    if not on_samples and (model.has("log_density") or model.reset):
+        raise ModelError(
+            f"{'log_density' if model.has('log_density') else 'reset'} needs samples, but the "
+            "observations are a path: use fc.Observations.from_samples, or give the model a sensor"
+        )
+    if model.reset and not observations.explicit_t0:
+        raise ModelError("reset needs an explicit t0 in the observations: when counting begins")
+
+
+class Engine:
+    def __init__(self, builder: Builder, kind: str, observed: Shape, key: int, seed: int) -> None:
+        self.builder, self.seed = builder, seed
+        self.run = builder.run(kind, observed)
+        self.particles, self.scope = self.run.particles, self.run.particles.scope
+        self.scope.key, self.run.stale = key, True
+        self._has_carry = not self.run.path.take_in
+
+    def snapshot(self, *, copy: bool) -> Snapshot:
+        run, scope = self.run, self.scope
+        cloud = Snapshot.of(self.particles, copy=copy)[:3]
+        sums = run.log_mass, run.log_likelihood
+        return Snapshot(*cloud, *sums, scope.step, scope.row, scope.latest.copy())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        run, scope = self.run, self.scope
+        snapshot.put_into(self.particles)
+        run.log_mass, run.log_likelihood = snapshot.log_mass, snapshot.log_likelihood
+        scope.step, scope.row, run.stale = snapshot.step, snapshot.row, True
+        scope.latest[:] = 0.0 if snapshot.latest is None else snapshot.latest
+
+    def load(self, schedule: Schedule) -> None:
+        run, rows, self.schedule = self.run, len(schedule.times), schedule
+        run.data, run.levels, run.inputs = schedule.data, schedule.levels, schedule.inputs
+        run.edges, run.steps, run.segments = schedule.edges, schedule.steps, schedule.segments
+        run.row = run.segment = run.substep = 0
+        self.scope.now, self._log_likelihood_before = schedule.edges[0], run.log_likelihood
+        lines = VALUES + self.scope.values.size - run.measured
+        with room_for(lines * rows, f"a result of {rows} rows"):
+            run.table = np.empty((lines, rows))
+        if not self._has_carry and schedule.steps.sum() > np.count_nonzero(np.diff(run.segments)):
+            self.allow_substeps()
+
+    def allow_substeps(self) -> None:
+        """Make room for what a particle carries between the steps of one gap in a path."""
+        particles, path = self.particles, self.run.path
+        rows = self.scope.latest.size + (path.common.rows > 0)
+        what = f"n_particles = {particles.n} with a dt shorter than the gaps"
+        with room_for(particles.n * (2.0 * particles.components + 1 + rows), what):
+            path.carry, self._has_carry = particles.new_rows(rows), True
+
+    def walk(self, progress: Progress, loop: Callable[[int], int] | None = None) -> None:
+        """Go through the schedule by ``loop(steps)``, which is by default the driver's own."""
+        particles, before = self.particles, self.scope.step
+
+        def status() -> tuple[int, int]:
+            return self.scope.step - before, int(self.schedule.steps.sum())
+
+        with team(particles.n * particles.components) as threads, self.explaining():
+            particles.threads = min(threads, len(particles.workers))
+            try:
+                in_slices(loop or functools.partial(advance, self.run), status, progress)
+            finally:
+                particles.threads = 1
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Give the errors of compiled code their time, their cause and the rows so far."""
+        try:
+            with naming_the_function(self.particles.workers):
+                yield
+        except FilterError as error:
+            if error.time is not None:
+                raise
+            cause = explain(self.run, self.builder.model, self.builder.planner.measure) or error
+            explained = FilterError(f"at t = {self.scope.now:.9g}, {cause}")
+            explained.time, explained.partial = self.scope.now, self.result(None)
+            raise explained from None
+
+    def result(self, final: Cloud | None) -> Result:
+        """The rows of the schedule that are done."""
+        builder, schedule, rows = self.builder, self.schedule, self.run.row
+        table = self.run.table[:, :rows]
+
+        def column(slot: Slot) -> Floats:
+            first = VALUES + slot.offset - builder.measured
+            if not slot.shape:
+                return table[first]
+            return table[first : first + slot.size].T.reshape(rows, *slot.shape).copy()
+
+        return Result(
+            times=schedule.times[:rows],
+            mean=column(builder.mean),
+            var=column(builder.var),
+            ess=table[ESS],
+            resampled=table[RESAMPLED].astype(bool),
+            log_mass=table[LOG_MASS],
+            log_likelihood=table.item(LOG_LIKELIHOOD, -1) if rows else self._log_likelihood_before,
+            records={name: column(slot) for name, slot in builder.records.items()},
+            final=final,
+            seed=self.seed,
+            index=None if schedule.index is None else schedule.index[:rows],
+        )

@@ -1,0 +1,84 @@
+"""Move the particles of one tile by one step."""
+
+import math
+
+from fastcmv.errors import FilterError
+from fastcmv.filtering.coefficients import add_column, add_value, is_zero
+from fastcmv.filtering.state import Motion, Run
+from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.random import Purpose, fill_normals, whole_blocks
+from fastcmv.kernels.rows import add_scaled, all_finite, copy, fill
+from fastcmv.kernels.structs import call
+from fastcmv.measure.particles import Worker
+
+
+@inlined
+def draw_normals(row: Floats, worker: Worker, purpose: int, step: int, draw: int) -> None:
+    """Fill a row of the tile with each particle's own normal."""
+    live = row[: whole_blocks(worker.lanes)]
+    fill_normals(live, worker.work, worker.scope.key, purpose, step, worker.first, draw)
+
+
+@kernel
+def _brownian_normals(row: Floats, motion: Motion, worker: Worker, draw: int) -> None:
+    count, step = motion.refinement, worker.scope.step
+    if count == 1:
+        draw_normals(row, worker, Purpose.MOVE.value, step, draw)
+        return
+    fine, live = worker.scratch[-1], row[: worker.lanes]
+    fill(live, 0.0)
+    for i in range(count):
+        draw_normals(fine, worker, Purpose.MOVE.value, step * count + i, draw)
+        add_scaled(live, 1 / math.sqrt(count), fine)
+
+
+@inlined
+def require_finite(worker: Worker) -> None:
+    for component in range(len(worker.x)):
+        if not all_finite(worker.x[component, : worker.lanes]):
+            raise FilterError("a state turned NaN or infinite")
+
+
+@kernel
+def _copy_states(to: Floats, source: Floats, worker: Worker) -> None:
+    for component in range(len(to)):
+        copy(to[component, : worker.lanes], source[component])
+
+
+@inlined
+def _euler(motion: Motion, worker: Worker) -> None:
+    dt, diffusion, z = worker.scope.dt, motion.diffusion, worker.z[0]
+    for component in range(motion.drift.rows):
+        add_value(worker.x[component, : worker.lanes], dt, motion.drift, component, worker)
+    for column in range(diffusion.columns):
+        if not (diffusion.diagonal and is_zero(diffusion, column)):
+            _brownian_normals(z, motion, worker, column)
+            add_column(math.sqrt(dt), diffusion, column, z, worker)
+
+
+@kernel
+def move_tile(run: Run, worker: Worker) -> None:
+    """Every coefficient sees the old state, so all are evaluated before any is used."""
+    motion, components = run.motion, len(worker.x)
+    _copy_states(worker.previous, worker.x, worker)
+    if motion.transition_z:
+        for component in range(components):
+            _brownian_normals(worker.z[component], motion, worker, component)
+    if motion.coefficients:
+        call(motion.coefficients, worker, worker.scratch)
+    if motion.transition.rows:
+        _copy_states(worker.x, worker.scratch[motion.transition.first :], worker)
+    _euler(motion, worker)
+    if run.path.take_in:
+        call(run.path.take_in, run, worker)
+
+    if motion.after_step:
+        require_finite(worker)  # clipping could hide a NaN
+        for component in range(components * motion.after_step_z):
+            z = worker.z[component]
+            draw_normals(z, worker, Purpose.AFTER_STEP.value, worker.scope.step, component)
+        call(motion.after_step, worker, worker.scratch)
+        _copy_states(worker.x, worker.scratch, worker)
+    if run.checks:
+        require_finite(worker)

@@ -1,0 +1,64 @@
+"""Resample a run's tiles."""
+
+import math
+
+import numpy as np
+
+from fastcmv.filtering.state import Run
+from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.resampling import find_ancestors
+from fastcmv.kernels.rows import copy, fill
+from fastcmv.kernels.structs import call
+from fastcmv.kernels.threads import share, spread
+from fastcmv.kernels.weights import exponentiate
+from fastcmv.measure.particles import Particles, focus
+
+
+@kernel
+def _to_weights(part: int, parts: int, particles: Particles) -> None:
+    """In place, since the log-weights are about to be zeroed."""
+    worker, (start, stop) = particles.workers[part], share(part, parts, len(particles.x))
+    for tile in range(start, stop):
+        focus(worker, particles, tile)
+        weights = worker.z[0, : worker.lanes]
+        exponentiate(weights, worker.log_weights, particles.log_total)
+        copy(worker.log_weights, weights)
+
+
+@kernel
+def _gather(part: int, parts: int, run: Run) -> None:
+    particles = run.particles
+    worker, (start, stop) = particles.workers[part], share(part, parts, len(particles.x))
+    _, components, size = particles.x.shape
+    old = particles.x.ravel()
+    places = worker.z[0].view(np.int64)
+    for tile in range(start, stop):
+        focus(worker, particles, tile)
+        first, lanes = worker.first, worker.lanes
+        parents = run.ancestors[first : first + lanes] if run.ancestors.size else places[:lanes]
+        find_ancestors(particles.log_weights, first, parents)
+        for i in range(lanes):  # the size of a tile is a power of two
+            places[i] = (parents[i] & -size) * components + (parents[i] & (size - 1))
+        for component in range(components):
+            row, source = particles.spare[tile, component], old[component * size :]
+            for i in range(lanes):
+                row[i] = source[np.uint64(places[i])]
+
+
+@kernel
+def _level(part: int, parts: int, particles: Particles) -> None:
+    start, stop = share(part, parts, particles.n)
+    fill(particles.log_weights[start:stop], 0.0)
+
+
+@kernel
+def resample_tiles(run: Run) -> None:
+    particles, scope = run.particles, run.particles.scope
+    threads = particles.threads
+    spread(_to_weights, threads, (particles,))
+    call(run.method, particles.log_weights, particles.n, scope.key, scope.row, threads)
+    spread(_gather, threads, (run,))
+    spread(_level, threads, (particles,))
+    particles.x, particles.spare = particles.spare, particles.x
+    particles.swapped = not particles.swapped
+    particles.equal, particles.log_total = True, math.log(particles.n)

@@ -1,0 +1,37 @@
+"""Draw a model's initial cloud into tiles."""
+
+import itertools
+import math
+
+from fastcmv.compiler.names import by_name
+from fastcmv.errors import ModelError
+from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.memory import room_for
+from fastcmv.measure.particles import Particles
+from fastcmv.model import Model
+
+
+def draw_particles(model: Model, n: int, key: int, into: Particles | None = None) -> Particles:
+    """``n`` particles from the initial law, in new memory or in that of an earlier run."""
+    blocks = model.initial.blocks(n, key, by_name(model.params))
+    first_block = next(blocks)
+    shape, first = first_block.shape[1:], 0
+    with room_for(n * (2.0 * math.prod(shape) + 1), f"n_particles = {n}"):
+        particles = into or Particles(n, shape)
+    for block in itertools.chain([first_block], blocks):
+        if block.shape[1:] != particles.shape:
+            raise ModelError(f"initial changed its shape: {particles.shape}, then {block.shape[1:]}")
+        particles.write(first, block)
+        first += len(block)
+    set_log_weights(particles, model.initial.log_weights(n), 0.0)
+    return particles
+
+
+def set_log_weights(particles: Particles, log_weights: Floats | None, log_total: float) -> None:
+    """None stands for equal weights."""
+    if log_weights is not None:
+        particles.log_weights[:] = log_weights
+    elif not particles.equal:
+        particles.log_weights[:] = 0.0
+    particles.equal = log_weights is None
+    particles.log_total = math.log(particles.n) if particles.equal else log_total

@@ -1,0 +1,104 @@
+"""Everything that a run's compiled code reads and writes."""
+
+from fastcmv.filtering.coefficients import Coefficient
+from fastcmv.kernels.arrays import Floats1, Floats2, Floats3, Integers1
+from fastcmv.kernels.structs import Struct, Task
+from fastcmv.measure.particles import Particles
+from fastcmv.measure.planner import Stage
+
+# The first lines of a run's table. The scope's values that are not measure terms follow.
+ESS, RESAMPLED, LOG_MASS, LOG_LIKELIHOOD, VALUES = range(5)
+
+
+class Motion(Struct):
+    """How a particle moves. A loop's address is 0 where the model has nothing for it."""
+
+    coefficients: int  # fills scratch with all that varies between particles
+    drift: Coefficient
+    diffusion: Coefficient
+    transition: Coefficient
+    transition_z: bool  # it names z
+    after_step: int
+    after_step_z: bool
+    refinement: int  # each normal is the scaled sum of so many of a finer run's
+
+
+class Path(Struct):
+    """Observations dY = sensor dt + noise dB.
+
+    The channels come in independent blocks: one each, or one of all for a matrix of noise. Matrices
+    have a leading axis of blocks, and zeros for the channels that are missing.
+    """
+
+    prepare: int  # procedures of a step, and of a tile
+    take_in: int
+    sensor: Coefficient
+    common: Coefficient
+    noise: Coefficient
+    factors: Floats3  # the same numbers, by block
+    increment: Floats1  # of Y over the gap
+    bridges: bool  # each particle draws its own share of the increment
+    first_row: int  # of scratch, for the residuals
+    carry: Floats3  # between the steps of a gap: a row for each channel, and the log-weight gained
+    rest: Floats3  # the covariance of the noise in what remains of the gap
+    precision: Floats3  # of the residuals
+    gain: Floats3  # dB = gainᵀ residuals + hidden normals
+    hidden: Floats3
+    pull: Floats3  # dY = pull (the rest of the increment) + jitter normals
+    jitter: Floats3
+    matrices: Floats3  # three to work in
+
+
+class Run(Struct):
+    # The phases call each other by address. Numba would compile a callee again inside each caller.
+    step: int
+    sweep: int
+    move_tile: int
+    sum_tile: int
+    merge: int
+
+    particles: Particles
+    motion: Motion
+    path: Path
+    log_density: int
+    each_step: Stage  # the measure
+    each_row: Stage  # that, the state's moments and the records
+    has_measure: bool
+    measured: int  # how many of the scope's values are measure terms
+    sums_state: bool  # each step's sums would reveal a state that is not finite
+    separate: bool  # finish a row apart from its last move, so that m is known in between
+    reset: Integers1
+    resample: int  # a procedure, or 0
+    method: int
+    least_ess: float
+    ancestors: Integers1  # of the last resampling; empty unless wanted
+    at_row: list[Task]  # these watch each row, before any resampling
+
+    # The schedule, as in `Schedule`, and the results.
+    data: Floats2
+    levels: Floats2
+    edges: Floats1
+    steps: Integers1
+    segments: Integers1
+    inputs: Floats2
+    table: Floats2  # a column for each row of results
+
+    # Where the run stands.
+    row: int
+    segment: int
+    substep: int
+    stale: bool  # the measure terms are not those of the cloud as it is
+    log_mass: float
+    log_likelihood: float
+
+    # What the current sweep does.
+    moves: bool
+    opens_gap: bool
+    closes_gap: bool
+    scores: bool  # by log_density
+    weighs: bool  # by that or by a sensor
+    ends_row: bool
+    shift: float  # of the log-weights
+    checks: bool
+    sums: bool
+    stage: Stage

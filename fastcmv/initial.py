@@ -1,0 +1,119 @@
+"""The initial law, in every form that it may be given."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fastcmv.cloud import Cloud
+from fastcmv.compiler.binding import raised_by
+from fastcmv.compiler.function import read_signature
+from fastcmv.compiler.names import Names
+from fastcmv.data.numbers import as_floats
+from fastcmv.errors import ModelError
+from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.seeds import generator
+
+BLOCK = 2**16  # particles drawn at a time; a multiple of every tile size
+_ARGUMENTS = ("rng", "n", "p")
+
+Sampler = Callable[[Any, int, Names], Floats]  # of rng, n and p
+
+
+class Initial:
+    """A point, a SciPy distribution, a sequence of those, a function, or a `Cloud`."""
+
+    def __init__(self, given: Any) -> None:
+        self._cloud = given if isinstance(given, Cloud) else None
+        self._sampler: Any = _sampler(given) if self._cloud is None else None
+
+    def log_weights(self, n: int) -> Floats | None:
+        """Those of a cloud that is used as it is, unless they are equal."""
+        if self._cloud is None or len(self._cloud) != n or not np.ptp(self._cloud.weights):
+            return None
+        return self._cloud.log_weights
+
+    def blocks(self, n: int, key: int, params: Names) -> Iterator[Floats]:
+        """``n`` states, in blocks of shape (size,) or (size, d)."""
+        if self._cloud is not None:
+            yield from self._from_cloud(self._cloud, n, key)
+            return
+        for first in range(0, n, BLOCK):
+            rng = functools.partial(generator, key, first // BLOCK)
+            yield self._sampler(functools.cache(rng), min(BLOCK, n - first), params)
+
+    @staticmethod
+    def _from_cloud(cloud: Cloud, n: int, key: int) -> Iterator[Floats]:
+        """Systematic resampling from a random order, so that sorted or paired points do no harm."""
+        if len(cloud) == n:
+            yield cloud.x
+            return
+        rng = generator(key, 0)
+        order, u = rng.permutation(len(cloud)), rng.random()
+        order = order[cloud.weights[order] > 0]
+        levels = np.cumsum(cloud.weights[order])
+        for first in range(0, n, BLOCK):
+            points = (np.arange(first, min(first + BLOCK, n)) + u) * (levels[-1] / n)
+            yield cloud.x[order[np.searchsorted(levels[:-1], points, "right")]]
+
+
+def _is_distribution(given: Any) -> bool:
+    return hasattr(given, "rvs") or (hasattr(given, "sample") and hasattr(given, "icdf"))
+
+
+def _sampler(given: Any) -> Sampler:
+    """Samplers get ``rng`` as a function, because a point should not pay to make one."""
+    if _is_distribution(given):
+        return functools.partial(_from_distribution, given)
+    if callable(given):
+        names, _ = read_signature("initial", given, _ARGUMENTS)
+        return functools.partial(_from_function, given, [n for n in names if n in _ARGUMENTS])
+    if isinstance(given, list | tuple) and any(map(_is_distribution, given)):
+        return functools.partial(_from_components, [_sampler(each) for each in given])
+    return functools.partial(_from_point, _checked([given], 1)[0].copy())
+
+
+def _from_point(point: Floats, rng: Any, n: int, params: Names) -> Floats:
+    return np.broadcast_to(point, (n, *point.shape))
+
+
+def _from_components(samplers: list[Sampler], rng: Any, n: int, params: Names) -> Floats:
+    return np.column_stack([sampler(rng, n, params) for sampler in samplers])
+
+
+def _from_distribution(law: Any, rng: Any, n: int, params: Names) -> Floats:
+    size = max(n, 2)  # SciPy squeezes a single draw of a vector
+    try:
+        if not hasattr(law, "rvs"):
+            draws = law.sample(size, rng=rng())
+        else:  # a univariate law with vectors of parameters has independent components
+            each = np.shape(law.support()[0]) if hasattr(law, "support") else ()
+            draws = law.rvs(size=(size, *each), random_state=rng())
+    except Exception as error:
+        raise raised_by("initial", error) from error
+    return _checked(draws, size)[:n]
+
+
+def _from_function(function: Any, names: list[str], rng: Any, n: int, params: Names) -> Floats:
+    given = {"rng": rng() if "rng" in names else None, "n": n, "p": params}
+    draw = functools.partial(function, **{name: given[name] for name in names})
+    count = n if "n" in names or "rng" in names else 1  # else it gives a point
+    try:
+        draws = draw() if "n" in names else [draw() for _ in range(count)]
+    except Exception as error:
+        raise raised_by("initial", error) from error
+    states = _checked(draws, count)
+    return np.broadcast_to(states, (n, *states.shape[1:]))
+
+
+def _checked(draws: Any, n: int) -> Floats:
+    states = as_floats(draws, "initial")
+    if states.ndim not in (1, 2) or len(states) != n or not states.size:
+        raise ModelError(
+            f"initial must give a number or d numbers for each particle: shape ({n},) or ({n}, d) "
+            f"for n = {n}, but found {states.shape}. For given particles use fc.Cloud"
+        )
+    if not np.isfinite(states).all():
+        raise ModelError("initial gives a state that is NaN or infinite")
+    return states

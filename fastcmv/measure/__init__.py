@@ -1,0 +1,1 @@
+"""Measure terms: what a model may read of the law of its state."""

@@ -1,0 +1,43 @@
+"""What every measure term has in common."""
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+from fastcmv.compiler.frame import Slot
+from fastcmv.compiler.function import UserFunction
+from fastcmv.kernels.structs import Task
+from fastcmv.measure.particles import Particles
+
+if TYPE_CHECKING:
+    from fastcmv.measure.planner import Planner
+
+TERM_ARGUMENTS = ("t", "x", "m", "p")
+
+
+class Term(abc.ABC):
+    """A functional of the cloud, for ``measure=`` or ``record=``."""
+
+    per_particle = False  # whether each particle gets its own value
+
+    @abc.abstractmethod
+    def build(self, planner: "Planner") -> Slot:
+        """Arrange for the term to be computed, and say where its value will be."""
+
+    def _function(self, given: Any, allowed: tuple[str, ...] = TERM_ARGUMENTS) -> Any:
+        if given is None:
+            return None
+        return UserFunction(f"the function of {type(self).__name__}", given, allowed)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Pass(Task):
+    """Work on the whole cloud that follows a sweep, in the order of the terms.
+
+    A per-particle term also has ``call(task.probe, task, others)``, which gives its value to the
+    particles of another cloud.
+    """
+
+    particles: Particles
+    probe: int
