@@ -2,29 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from fastcmv import kernels, logpdf
-from fastcmv.cloud import Cloud
-from fastcmv.errors import DegeneracyWarning, FilterError, ModelError
 from fastcmv.kernels.lazy import lazy_exports
-from fastcmv.observations import Observations
 
 if TYPE_CHECKING:
+    from fastcmv import kernels, logpdf, models
+    from fastcmv.cloud import Cloud
+    from fastcmv.errors import DegeneracyWarning, FilterError, ModelError
+    from fastcmv.filtering.filter import Filter, run_filter
+    from fastcmv.filtering.simulation import Simulation, simulate
     from fastcmv.kernels import sliced_wasserstein, wasserstein_1d, wasserstein_to_distribution
+    from fastcmv.measure.moments import Covariance, Mean, Variance
+    from fastcmv.model import Model
+    from fastcmv.observations import Observations
+    from fastcmv.result import Result
 
-__all__ = [
-    "Cloud",
-    "DegeneracyWarning",
-    "FilterError",
-    "ModelError",
-    "Observations",
-    "kernels",
-    "logpdf",
-    "sliced_wasserstein",
-    "wasserstein_1d",
-    "wasserstein_to_distribution",
-]
-
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {"fastcmv.kernels": ["sliced_wasserstein", "wasserstein_1d", "wasserstein_to_distribution"]},
-)
+__getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -3,7 +3,7 @@
 import operator
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import numpy as np
@@ -93,12 +93,14 @@ class Model:
     def measure(self) -> Mapping[str, Term]:
         return types.MappingProxyType(self._measure)
 
-    def with_params(self, /, **params: Any) -> "Model":
+    def with_params(self, /, **params: Any) -> Self:
         """A model with other values for some parameters. Nothing is compiled again."""
         if unknown := [name for name in params if name not in self._params]:
             known = ", ".join(self._params) or "none"
             raise ModelError(f"the model has no parameter {unknown[0]!r}; it has: {known}")
-        return _restore(vars(self) | {"_params": self._params | _checked_params(params)})
+        return _restore(
+            type(self), vars(self) | {"_params": self._params | _checked_params(params)}
+        )
 
     def has(self, *parts: str) -> bool:
         """Whether any of these was given."""
@@ -126,7 +128,7 @@ class Model:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (cloudpickle.dumps(vars(self)),)
+        return _unpickle, (cloudpickle.dumps((type(self), vars(self))),)
 
     def __repr__(self) -> str:
         shown = {k: v if np.ndim(v) == 0 else f"<array {v.shape}>" for k, v in self._params.items()}
@@ -134,14 +136,14 @@ class Model:
         return f"Model({', '.join([*self.parts, *(f'{k}={v}' for k, v in extras.items() if v)])})"
 
 
-def _restore(attributes: dict[str, Any]) -> Model:
-    model = object.__new__(Model)
+def _restore(kind: type[Model], attributes: dict[str, Any]) -> Any:
+    model = object.__new__(kind)
     vars(model).update(attributes)
     return model
 
 
 def _unpickle(attributes: bytes) -> Model:
-    return _restore(cloudpickle.loads(attributes))
+    return _restore(*cloudpickle.loads(attributes))
 
 
 def _finite(name: str, value: Any) -> Floats:

@@ -32,10 +32,12 @@ class Emitter:
         self._context, self._builder, self._tile, self._out = context, builder, tile, out
         self._frame = frame
         self._scope = load_field(context, builder, Frame._numba_type_, frame, "scope")
-        self._before_loop = builder.block
+        self._before_loop = builder.block  # stays open while the loop is emitted
         self._lane: Any = None
 
     def loop(self, number: int, functions: Sequence[Bound]) -> None:
+        start = self._builder.append_basic_block("tile")
+        self._builder.position_at_end(start)
         lanes = self._field("lanes") if self._tile > 1 else WORD(1)
         with cgutils.for_range(self._builder, lanes) as loop:
             self._lane, row = loop.index, 0
@@ -43,6 +45,8 @@ class Emitter:
                 self._failure = (number, position, bound.function.name)
                 self._evaluate(bound, WORD(row))
                 row += bound.size
+        with self._builder.goto_block(self._before_loop):
+            self._builder.branch(start)
 
     def _field(self, name: str) -> Any:
         """A field of the frame or its scope, read once for the whole loop; an array's data."""

@@ -124,7 +124,10 @@ class UserFunction:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, UserFunction) and (other.name, other._key) == (self.name, self._key)
+        return isinstance(other, UserFunction) and (other.name, other._key) == (
+            self.name,
+            self._key,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.name, cloudpickle.dumps(self.python), self.allowed)

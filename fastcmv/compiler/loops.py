@@ -42,7 +42,9 @@ def tile_loop(functions: tuple[Bound, ...], tile: int) -> int:
     @intrinsic
     def body(_: Any, frame: Any, out: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            builder.function.args[-5].add_attribute("noalias")  # out's data, so loads may be hoisted
+            builder.function.args[-5].add_attribute(
+                "noalias"
+            )  # out's data, so loads may be hoisted
             data = context.make_array(out)(context, builder, arguments[1]).data
             Emitter(context, builder, arguments[0], data, tile).loop(number, functions)
 

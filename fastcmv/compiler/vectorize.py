@@ -38,7 +38,9 @@ def _stand_in(original: Any, scalar: Any) -> Any:
         real = len(kinds) == arity and all(isinstance(kind, _REAL) for kind in kinds)
         real = real and (on_integers or any(isinstance(kind, types.Float) for kind in kinds))
         target = typing.resolve_value_type(scalar if real else original)
-        inner = typing.resolve_function_type(target, (types.float64,) * arity if real else kinds, {})
+        inner = typing.resolve_function_type(
+            target, (types.float64,) * arity if real else kinds, {}
+        )
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             given = zip(cgutils.unpack_tuple(builder, arguments[0]), kinds, inner.args, strict=True)
@@ -101,7 +103,7 @@ def _with_vector_maths(module: Any) -> Any:
 
 def _is_cheap_power(expression: Any) -> bool:
     """LLVM turns a constant whole power into products, and a half into a square root."""
-    exponent = getattr(expression, "static_rhs", None)
+    exponent = expression.static_rhs
     cheap = isinstance(exponent, int) or (isinstance(exponent, float) and exponent in (0.5, 2))
     return cheap and expression.fn is operator.pow
 
@@ -117,7 +119,8 @@ class _SwapOperators(FunctionPass):
         for block in state.func_ir.blocks.values():
             for assignment in list(block.find_insts(ir.Assign)):
                 old, at = assignment.value, assignment.loc
-                if getattr(old, "fn", None) in _OPERATORS and not _is_cheap_power(old):
+                is_binary = isinstance(old, ir.Expr) and old.op.endswith("binop")
+                if is_binary and old.fn in _OPERATORS and not _is_cheap_power(old):
                     function = block.scope.redefine("$operator", at)
                     loaded = ir.Assign(ir.Global("operator", _OPERATORS[old.fn], at), function, at)
                     block.body.insert(block.body.index(assignment), loaded)

@@ -1,5 +1,6 @@
 """Compile a model for one cloud and one kind of data, and allocate all that its steps use."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numba import types
 
 from fastcmv.compiler.frame import Bundle, Scope, Shape, Slot
+from fastcmv.compiler.loops import tile_loop
 from fastcmv.errors import ModelError
 from fastcmv.filtering.assembly import Assembly
 from fastcmv.filtering.driver import step, sweep
@@ -27,6 +29,7 @@ from fastcmv.model import Model
 
 _RUN, _WORKER = Run._numba_type_, Worker._numba_type_
 _SUMMING = Sums._numba_type_, Particles._numba_type_
+_MANY_CHANNELS = 256
 _RESAMPLER = types.float64[::1], *(types.int64,) * 4
 
 
@@ -83,12 +86,25 @@ class Builder:
         }
         return Parts(self.model, known, self._example)
 
-    def run(self, kind: str, observed: Shape) -> Run:
+    def observed_shape(self) -> Shape:
+        """The shape of one observation, as far as the model alone tells it."""
+        try:
+            return self.parts(()).observed_shape()
+        except ModelError:
+            if not any(self.model.names(part, "y") for part in ("sensor", "sample")):
+                raise
+            return self.parts((_MANY_CHANNELS,)).observed_shape()  # it reads y as a vector
+
+    def sample_loop(self, observed: Shape) -> int:
+        sample = self.parts(observed).sample(math.prod(observed))
+        return tile_loop((sample,), self.particles.tile_size)
+
+    def run(self, kind: str, observed: Shape, run_class: type[Run]) -> Run:
         """For data of this kind, in which one observation has the shape ``observed``."""
         model, particles, parts = self.model, self.particles, self.parts(observed)
-        channels = observed[0] if observed else 1
+        channels = math.prod(observed)
         assembly = Assembly(model, parts, particles.tile_size)
-        run = Run(
+        run = run_class(
             step=address_of(step, _RUN),
             sweep=address_of(sweep, _RUN),
             move_tile=address_of(move_tile, _RUN, _WORKER),

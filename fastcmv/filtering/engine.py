@@ -17,7 +17,7 @@ from fastcmv.filtering.driver import advance
 from fastcmv.filtering.progress import Progress, in_slices
 from fastcmv.filtering.schedule import Schedule
 from fastcmv.filtering.start import set_log_weights
-from fastcmv.filtering.state import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
+from fastcmv.filtering.state import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES, Run
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.memory import room_for
 from fastcmv.kernels.threads import team
@@ -73,9 +73,17 @@ def require_pairing(model: Model, observations: Observations) -> None:
 
 
 class Engine:
-    def __init__(self, builder: Builder, kind: str, observed: Shape, key: int, seed: int) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        kind: str,
+        observed: Shape,
+        key: int,
+        seed: int,
+        run_class: type[Run] = Run,
+    ) -> None:
         self.builder, self.seed = builder, seed
-        self.run = builder.run(kind, observed)
+        self.run = builder.run(kind, observed, run_class)
         self.particles, self.scope = self.run.particles, self.run.particles.scope
         self.scope.key, self.run.stale = key, True
         self._has_carry = not self.run.path.take_in

@@ -12,17 +12,17 @@ from fastcmv.errors import ModelError
 from fastcmv.filtering.coefficients import refresh
 from fastcmv.filtering.state import Path, Run
 from fastcmv.kernels.arrays import Floats
-from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.jit import inlined, kernel, viewing
 from fastcmv.kernels.matrices import add_gram, cholesky, clear, invert, multiply
 
 
-@inlined
+@viewing
 def noise_factor(path: Path, block: int) -> Floats:
     """D for a block of channels. One number may serve all the blocks."""
     return path.factors[min(block, len(path.factors) - 1)]
 
 
-@inlined
+@viewing
 def _increment(path: Path, block: int) -> Floats:
     height = path.gain.shape[1]
     return path.increment[block * height : (block + 1) * height]

@@ -52,7 +52,8 @@ def _weigh(path: Path, residuals: Floats, log_weights: Floats) -> None:
         rows = residuals[block * height :]
         for i in range(height):
             for j in range(i + 1):
-                if scale := path.precision[block, i, j] * (-0.5 if i == j else -1.0):
+                scale = path.precision[block, i, j] * (-0.5 if i == j else -1.0)
+                if scale:
                     add_product(log_weights, scale, rows[i], rows[j])
 
 

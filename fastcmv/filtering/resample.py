@@ -30,7 +30,6 @@ def _gather(part: int, parts: int, run: Run) -> None:
     particles = run.particles
     worker, (start, stop) = particles.workers[part], share(part, parts, len(particles.x))
     _, components, size = particles.x.shape
-    old = particles.x.ravel()
     places = worker.z[0].view(np.int64)
     for tile in range(start, stop):
         focus(worker, particles, tile)
@@ -40,8 +39,8 @@ def _gather(part: int, parts: int, run: Run) -> None:
         for i in range(lanes):  # the size of a tile is a power of two
             places[i] = (parents[i] & -size) * components + (parents[i] & (size - 1))
         for component in range(components):
-            row, source = particles.spare[tile, component], old[component * size :]
-            for i in range(lanes):
+            row, source = particles.spare[tile, component], particles.x[0, component]
+            for i in range(lanes):  # reads past the first tile's row, into the parent's
                 row[i] = source[np.uint64(places[i])]
 
 

@@ -22,7 +22,7 @@ _GENERATORS = {
 
 
 class Parts:
-    """``known`` has the arguments ``x``, ``m``, ``p``, ``c`` and ``y`` as they are during a move."""
+    """``known`` holds ``x``, ``m``, ``p``, ``c`` and ``y`` as they are during a move."""
 
     def __init__(self, model: Model, known: Mapping[str, Any], example: Example) -> None:
         self._model, self._known, self._example = model, known, example

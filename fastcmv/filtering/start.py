@@ -20,7 +20,9 @@ def draw_particles(model: Model, n: int, key: int, into: Particles | None = None
         particles = into or Particles(n, shape)
     for block in itertools.chain([first_block], blocks):
         if block.shape[1:] != particles.shape:
-            raise ModelError(f"initial changed its shape: {particles.shape}, then {block.shape[1:]}")
+            raise ModelError(
+                f"initial changed its shape: {particles.shape}, then {block.shape[1:]}"
+            )
         particles.write(first, block)
         first += len(block)
     set_log_weights(particles, model.initial.log_weights(n), 0.0)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 # A user's function that is loaded from Numba's cache looks up no name here, but its machine code
 # needs the symbol that this module registers.
-import fastcmv.kernels.threads  # noqa: F401
+import fastcmv.kernels.threads
 from fastcmv.kernels.lazy import lazy_exports
 
 if TYPE_CHECKING:
@@ -26,40 +26,4 @@ if TYPE_CHECKING:
     from fastcmv.kernels.public.sliced import sliced_wasserstein
     from fastcmv.kernels.public.to_distribution import wasserstein_to_distribution
 
-__all__ = [
-    "effective_sample_size",
-    "multinomial_resample",
-    "normalize_log_weights",
-    "residual_resample",
-    "sliced_wasserstein",
-    "standard_normals",
-    "stratified_resample",
-    "systematic_resample",
-    "wasserstein_1d",
-    "wasserstein_1d_sorted",
-    "wasserstein_to_distribution",
-    "weighted_covariance",
-    "weighted_mean",
-    "weighted_quantile",
-    "weighted_rank",
-    "weighted_variance",
-]
-
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        f"{__name__}.public.distances": ["wasserstein_1d", "wasserstein_1d_sorted"],
-        f"{__name__}.public.moments": ["weighted_covariance", "weighted_mean", "weighted_variance"],
-        f"{__name__}.public.normalizing": ["effective_sample_size", "normalize_log_weights"],
-        f"{__name__}.public.order_statistics": ["weighted_quantile", "weighted_rank"],
-        f"{__name__}.public.sampling": [
-            "multinomial_resample",
-            "residual_resample",
-            "standard_normals",
-            "stratified_resample",
-            "systematic_resample",
-        ],
-        f"{__name__}.public.sliced": ["sliced_wasserstein"],
-        f"{__name__}.public.to_distribution": ["wasserstein_to_distribution"],
-    },
-)
+__getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -97,7 +97,7 @@ def kernel(
     """Compile on first use, and cache on disk where a folder is writable.
 
     A kernel counts no references unless it ``allocates``, so views cost nothing and threads share
-    no counter. Such a kernel must not return a view of its argument to one that allocates.
+    no counter. Such a kernel cannot return an array.
     ``sums`` lets LLVM reorder additions, which a reduction needs in order to vectorise.
     """
     if function is None:
@@ -114,3 +114,6 @@ def kernel(
 
 inlined = kernel(forceinline=True)
 """A kernel small enough to become part of its caller's vector loop."""
+
+viewing = kernel(forceinline=True, allocates=True)
+"""An inlined kernel that returns a view of a Struct's array, which has no count to keep."""

@@ -20,5 +20,5 @@ def room_for(doubles: float, what: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise ValueError(
-            f"{what} needs about {8 * doubles / 1e9:.3g} GB, more memory than there is; ask for less"
+            f"{what} needs about {8 * doubles / 1e9:.3g} GB, which is more memory than there is"
         ) from None

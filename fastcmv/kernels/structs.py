@@ -147,9 +147,10 @@ def borrow_array(context: Any, builder: Any, kind: Any, data: Any, shape: list[A
 def load_field(context: Any, builder: Any, kind: StructType, struct: Any, name: str) -> Any:
     """Emit a read of ``struct.name``."""
     field, at = kind.fields[name], kind.offsets[name]
+    if field == types.boolean:
+        return cgutils.is_not_null(builder, builder.load(_slot(builder, struct, at, WORD)))
     if not isinstance(field, types.Array):
-        slot = _slot(builder, struct, at, context.get_data_type(field))
-        return context.unpack_value(builder, field, slot)
+        return builder.load(_slot(builder, struct, at, context.get_value_type(field)))
     data = builder.load(_slot(builder, struct, at, context.get_data_type(field.dtype).as_pointer()))
     shape = [builder.load(_slot(builder, struct, at + 1 + i, WORD)) for i in range(field.ndim)]
     return borrow_array(context, builder, field, data, shape)
@@ -164,7 +165,7 @@ def store_field(
         array = context.make_array(field)(context, builder, value)
         words = [array.data, *cgutils.unpack_tuple(builder, array.shape)]
     else:
-        words = [context.get_value_as_data(builder, field, value)]
+        words = [builder.zext(value, WORD) if field == types.boolean else value]
     for offset, word in enumerate(words, at):
         builder.store(word, _slot(builder, struct, offset, word.type))
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastcmv.compiler.binding import Bound
 from fastcmv.compiler.loops import tile_loop
 from fastcmv.kernels.arrays import Floats, Floats1, Floats2, Integers1, Integers2
-from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.jit import kernel, viewing
 from fastcmv.kernels.moments import (
     FIRST,
     PEAK,
@@ -96,7 +96,7 @@ def _pairs(pairs: list[tuple[int, int]]) -> np.ndarray:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-@inlined
+@viewing
 def _row(worker: Worker, source: int) -> Floats:
     x = worker.x
     return x[source] if source < len(x) else worker.scratch[source - len(x)]

@@ -1,0 +1,226 @@
+"""Simulate a model's true state and the data that it gives rise to."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastcmv.compiler.frame import Shape
+from fastcmv.data.inputs import Inputs
+from fastcmv.data.numbers import as_float, as_floats
+from fastcmv.errors import FilterError, ModelError
+from fastcmv.filtering.builder import Builder
+from fastcmv.filtering.diagnosis import warn_of_collapse
+from fastcmv.filtering.engine import Engine
+from fastcmv.filtering.options import Options, whole_number
+from fastcmv.filtering.progress import Progress, check_progress
+from fastcmv.filtering.schedule import Schedule, count_steps, plan
+from fastcmv.filtering.start import draw_particles
+from fastcmv.filtering.truth import Pair, Truth, advance_pair, emit_increment
+from fastcmv.kernels.arrays import Floats, Integers
+from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.seeds import Stream, settle_seed, stream_key
+from fastcmv.kernels.structs import address_of
+from fastcmv.measure.particles import Worker
+from fastcmv.measure.term import Term
+from fastcmv.model import Model
+from fastcmv.observations import Observations
+from fastcmv.result import Result
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Simulation:
+    """The true state ``signal`` at each of ``times``, and the ``observations`` of it."""
+
+    times: Floats
+    signal: Floats
+    observations: Observations
+    seed: int
+    _law: Result | Callable[[], Result]
+
+    @property
+    def law(self) -> Result:
+        """The filter of these observations. Unless the truth needed it, it is run on first use."""
+        if not isinstance(self._law, Result):
+            self._law = self._law()
+        return self._law
+
+    def __repr__(self) -> str:
+        return (
+            f"Simulation({len(self.times)} rows from t = {self.times[0]:g} to {self.times[-1]:g})"
+        )
+
+
+def simulate(
+    model: Model,
+    t_end: float | None = None,
+    dt: float | None = None,
+    *,
+    times: Any = None,
+    t0: float = 0.0,
+    n_particles: int = 10_000,
+    seed: int | None = None,
+    resample: str | None = "systematic",
+    ess_threshold: float = 0.5,
+    record: Mapping[str, Term] | None = None,
+    inputs: Any = None,
+    channels: int | None = None,
+    progress: Progress = "auto",
+) -> Simulation:
+    """Draw the true state and its observations from ``t0`` to ``t_end``, in steps of at most dt.
+
+    The truth's ``m`` comes from a filter of ``n_particles`` that runs beside it on the same data.
+
+    Args:
+        times: when to observe; by default after every step. A path is made on all the steps and
+            then kept at ``t0`` and these times.
+        channels: the length of ``out`` in ``sensor`` or ``sample``, if the model leaves it open.
+
+    The other options are `run_filter`'s.
+    """
+    check_progress(progress)
+    options = Options.checked(model, n_particles, dt, resample, ess_threshold, record)
+    if dt is None and not model.discrete:
+        raise ValueError("simulate needs dt, the longest step")
+    if model.has("log_density") and not model.has("sample"):
+        raise ModelError("to simulate samples, give the model sample=, which draws y given x")
+    t0, seed = as_float(t0, "t0"), settle_seed(seed)
+    all_times, kept = _times(model, t0, t_end, options.dt or 1.0, times)
+    schedule, kept, shapes = _blank_schedule(model, all_times, kept, t0, options, inputs)
+    simulator = _Simulator(model, options, seed, shapes, channels)
+    signal, data, law = simulator.run(schedule, kept, progress)
+    if model.has("sample"):
+        observations = Observations.from_samples(data, all_times, t0=t0)
+    else:
+        increments = np.add.reduceat(data, kept[:-1] + 1)
+        observations = Observations.from_increments(increments, schedule.times[kept])
+    return Simulation(observations.times, signal, observations, seed, law)
+
+
+def _times(model: Model, t0: float, t_end: Any, dt: float, given: Any) -> tuple[Floats, Integers]:
+    """The times of the run's rows, and which of them to keep."""
+    end = math.inf if t_end is None else as_float(t_end, "t_end")
+    if given is None:
+        if not t0 < end < math.inf:
+            raise ValueError(f"t_end must be a finite time after t0 = {t0}, not {t_end}")
+        marks = np.array([t0, end])
+    else:
+        marks = np.atleast_1d(as_floats(given, "times"))
+        ordered = marks.ndim == 1 and marks.size and (np.diff(marks) >= 0).all()
+        if not (ordered and t0 <= marks[0] and marks[-1] <= end + 1e-9 * (end - t0)):
+            raise ValueError(f"times must be in order, from t0 = {t0} to t_end = {t_end}")
+        if model.has("sample"):
+            return marks, np.arange(marks.size)
+        marks = np.union1d(t0, marks)
+        if marks.size < 2:
+            raise ValueError(f"times must go beyond t0 = {t0}")
+    steps = count_steps(marks[:-1], marks[1:], dt)
+    kept = np.concatenate([[0], np.cumsum(steps)])
+    with room_for(24.0 * kept[-1], f"a simulation of {kept[-1]} steps"):
+        times = np.interp(np.arange(kept[-1] + 1), kept, marks)
+    if given is not None:
+        return times, kept
+    times = times[1:] if model.reset else times  # at t0 nothing has been counted
+    return times, np.arange(times.size)
+
+
+def _blank_schedule(
+    model: Model, times: Floats, kept: Integers, t0: float, options: Options, inputs: Any
+) -> tuple[Schedule, Integers, dict[str, Shape]]:
+    missing = np.full(times.size, np.nan)
+    if model.has("sample"):
+        blank = Observations.from_samples(missing, times, t0=t0)
+    else:
+        blank = Observations.from_increments(missing[1:], times)
+    parsed = Inputs.of(inputs)
+    schedule, clock = plan(blank, None, dt=options.dt, discrete=model.discrete, inputs=parsed)
+    if not model.has("sample"):  # a row for each step, also where inputs have broken one
+        rows, kept = len(schedule.edges), schedule.segments[1:][kept]
+        schedule = schedule._replace(times=schedule.edges, segments=np.r_[0, :rows])
+        schedule.steps[:] = 1
+    return schedule, kept, clock.input_shapes
+
+
+class _Simulator:
+    def __init__(
+        self, model: Model, options: Options, seed: int, inputs: dict[str, Shape], channels: Any
+    ) -> None:
+        self._model, self._options, self._seed, self._inputs = model, options, seed, inputs
+        self._kind = "samples" if model.has("sample") else "path"
+        self._leader = self._cloud_builder() if model.measure else None
+        key = stream_key(seed, Stream.TRUTH)
+        alone = Options(1, options.dt, None, 0.0, {})
+        builder = Builder(model, draw_particles(model, 1, key), alone, inputs, self._leader)
+        if channels is None:
+            self._observed = builder.observed_shape()
+        else:
+            self._observed = (whole_number(channels, "channels"),)
+        self._truth = Engine(builder, self._kind, self._observed, key, seed, Truth)
+
+    def _cloud_builder(self) -> Builder:
+        if self._kind == "samples" and not self._model.has("log_density"):
+            raise ModelError("the law given the samples needs a log_density beside sample")
+        key = stream_key(self._seed, Stream.LAW)
+        particles = draw_particles(self._model, self._options.n_particles, key)
+        return Builder(self._model, particles, self._options, self._inputs)
+
+    def _cloud(self, schedule: Schedule) -> Engine:
+        key = stream_key(self._seed, Stream.LAW)
+        builder = self._leader or self._cloud_builder()
+        cloud = Engine(builder, self._kind, self._observed, key, self._seed)
+        cloud.load(schedule)
+        return cloud
+
+    def _law(self, cloud: Engine, kept: Integers) -> Result:
+        result = cloud.result(cloud.snapshot(copy=False).cloud()).take(kept)
+        warn_of_collapse(result, self._options.n_particles, self._options.resample is not None)
+        return result
+
+    def _filter(self, schedule: Schedule, kept: Integers, progress: Progress) -> Result:
+        cloud = self._cloud(schedule)
+        cloud.walk(progress)
+        return self._law(cloud, kept)
+
+    def run(
+        self, blank: Schedule, kept: Integers, progress: Progress
+    ) -> tuple[Floats, Floats, Any]:
+        """The signal at the rows kept, the data of all rows, and the law or a way to get it."""
+        shape = (len(blank.times), math.prod(self._observed))
+        with room_for(3.0 * math.prod(shape), f"a simulation of {shape[0]} rows"):
+            unseen, data, levels = (np.full(shape, np.nan) for _ in range(3))
+        schedule = blank._replace(data=data, levels=levels)
+        truth = self._truth
+        truth.load(schedule._replace(data=unseen))
+        cloud = self._cloud(schedule) if self._leader else truth
+        self._walk(cloud, data, progress)
+        made = data[self._kind == "path" :]
+        if not np.isfinite(made).all():
+            time = blank.times[-len(made) :][np.argmin(np.isfinite(made).all(axis=1))]
+            raise FilterError(f"at t = {time:.9g}, sample or sensor gave NaN or an infinite value")
+        later = functools.partial(self._filter, schedule, kept, progress)
+        law = later if cloud is truth else self._law(cloud, kept)
+        return truth.result(None).mean[kept], data.reshape(-1, *self._observed), law
+
+    def _walk(self, cloud: Engine, data: Floats, progress: Progress) -> None:
+        truth, run = self._truth, self._truth.run
+        assert isinstance(run, Truth)
+        run.made, run.separate, cloud.run.separate = data, True, True
+        if self._kind == "samples":
+            run.sample = truth.builder.sample_loop(self._observed)
+        else:
+            run.take_in = run.path.take_in
+            run.path.take_in = address_of(emit_increment, Truth._numba_type_, Worker._numba_type_)
+        pair = Pair(truth=run, cloud=cloud.run, coupled=cloud is not truth)
+
+        def loop(steps: int) -> int:
+            try:
+                return advance_pair(pair, steps)
+            except Exception:
+                with contextlib.nullcontext() if pair.in_cloud else truth.explaining():
+                    raise
+
+        cloud.walk(progress, loop)

@@ -1,0 +1,90 @@
+"""The compiled loop of a simulation: one true particle that makes the data, beside its filter.
+
+The truth is a run of its own that sees no data, so it moves under the real-world measure.
+"""
+
+import math
+
+from fastcmv.filtering.coefficients import assign_value
+from fastcmv.filtering.driver import is_between_rows, update_measure
+from fastcmv.filtering.moves import draw_normals
+from fastcmv.filtering.path_noise import noise_factor
+from fastcmv.filtering.state import Run
+from fastcmv.kernels.arrays import Floats2
+from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.random import Purpose
+from fastcmv.kernels.rows import copy
+from fastcmv.kernels.structs import Struct, call
+from fastcmv.measure.particles import Worker, focus
+
+
+class Truth(Run):
+    take_in: int  # the path's own procedure, which `emit_increment` stands in front of
+    sample: int
+    made: Floats2  # the data
+
+
+class Pair(Struct):
+    truth: Truth
+    cloud: Run  # the truth itself, if the model does not depend on the measure
+    coupled: bool
+    in_cloud: bool  # whose step is running
+
+
+@kernel
+def emit_increment(truth: Truth, worker: Worker) -> None:
+    """ΔY = sensor Δ + D ΔB, with the very normals that drive the truth's common noise."""
+    path, scope, increment = truth.path, worker.scope, truth.made[truth.row]
+    blocks, height, width = path.gain.shape
+    for channel in range(increment.size):
+        assign_value(increment[channel : channel + 1], 0.0, scope.dt, path.sensor, channel, worker)
+    for source in range(blocks * width):
+        block, j = divmod(source, width)
+        draw_normals(worker.z[0], worker, Purpose.UNSEEN.value, scope.step, source)
+        for i in range(height):
+            scale = noise_factor(path, block)[i, j] * math.sqrt(scope.dt)
+            increment[block * height + i] += scale * worker.z[0, 0]
+    for channel in range(increment.size):
+        truth.levels[truth.row, channel] = scope.latest[channel] + increment[channel]
+    if truth.take_in:
+        call(truth.take_in, truth, worker)
+
+
+@inlined
+def _emit_sample(truth: Truth) -> None:
+    worker = truth.particles.workers[0]
+    focus(worker, truth.particles, 0)
+    worker.scope.inputs_now = truth.inputs[truth.segment]
+    call(truth.sample, worker, worker.scratch)
+    for channel in range(truth.made.shape[1]):
+        truth.made[truth.row, channel] = worker.scratch[channel, 0]
+        truth.levels[truth.row, channel] = worker.scratch[channel, 0]
+
+
+@inlined
+def _lend_measure(cloud: Run, truth: Truth) -> None:
+    update_measure(cloud)
+    copy(truth.particles.scope.values[: cloud.measured], cloud.particles.scope.values)
+    for i in range(len(cloud.each_step.passes)):
+        task = cloud.each_step.passes[i]
+        if task.probe:
+            call(task.probe, task, truth.particles)
+
+
+@kernel
+def advance_pair(pair: Pair, steps: int) -> int:
+    """As `advance`. Both runs finish each row apart from its last move, so they stay in step."""
+    truth, cloud = pair.truth, pair.cloud
+    for _ in range(steps):
+        if truth.row == len(truth.data):
+            break
+        if pair.coupled:
+            _lend_measure(cloud, truth)
+        pair.in_cloud = False
+        if truth.sample and not is_between_rows(truth):
+            _emit_sample(truth)
+        call(truth.step, truth)
+        pair.in_cloud = pair.coupled
+        if pair.coupled:
+            call(cloud.step, cloud)
+    return len(truth.data) - truth.row
