@@ -34,7 +34,7 @@ def names_class(fields: tuple[str, ...]) -> type[Names]:
     return type("Names", (Names,), {**readers, "_fields": fields})
 
 
-def by_name(values: Mapping[str, Any]) -> Names:
+def by_name(values: Mapping[str, Any]) -> Any:
     return names_class(tuple(values))(values.values())
 
 

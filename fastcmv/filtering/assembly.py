@@ -5,10 +5,11 @@ import numpy as np
 from fastcmv.compiler.binding import Bound
 from fastcmv.compiler.loops import tile_loop
 from fastcmv.filtering.coefficients import Coefficient
+from fastcmv.filtering.path import Path
 from fastcmv.filtering.path_noise import prepare_path
 from fastcmv.filtering.path_weights import take_in_path
 from fastcmv.filtering.shapes import Part, Parts
-from fastcmv.filtering.state import Motion, Path, Run
+from fastcmv.filtering.state import Motion, Run
 from fastcmv.kernels.structs import address_of
 from fastcmv.measure.particles import Worker
 from fastcmv.model import Model
@@ -17,10 +18,12 @@ from fastcmv.model import Model
 class Assembly:
     """Gathers the coefficients that vary between particles into one loop, and counts its rows."""
 
-    def __init__(self, model: Model, parts: Parts, tile_size: int) -> None:
+    def __init__(self, model: Model, parts: Parts, tile_size: int, scheme: str) -> None:
+        if scheme != "euler":
+            raise ValueError(f'scheme must be "euler", not {scheme!r}')
         self._model, self._parts, self._tile_size = model, parts, tile_size
         self._varying: list[Bound] = []
-        self.scratch_rows = 0
+        self.scratch_rows = self.point_size = 0
 
     def _rows(self, count: int) -> int:
         self.scratch_rows += count
@@ -57,10 +60,10 @@ class Assembly:
         motion.diffusion.diagonal = not matrix
         return motion
 
-    def no_path(self) -> Path:
-        return Path(sensor=Coefficient())
-
-    def path(self, channels: int) -> Path:
+    def path(self, kind: str, channels: int) -> Path:
+        if kind == "samples":
+            self.scratch_rows = max(self.scratch_rows, channels)  # for `sample`
+            return Path(sensor=Coefficient())
         parts = self._parts
         noise = parts.sensor_noise(channels)
         noise = np.ones(()) if noise is None else noise
@@ -71,6 +74,7 @@ class Assembly:
             sensor=self._coefficient(parts.sensor(channels), channels),
             common=self._coefficient(common, parts.components, blocks * width),
             noise=self._coefficient(noise, channels),
+            carry=np.zeros((0, 0, 0)),
             gain=np.zeros((blocks, height, width)),
             hidden=np.zeros((blocks, width, width)),
             matrices=np.zeros((3, height, height)),

@@ -103,7 +103,7 @@ class Builder:
         """For data of this kind, in which one observation has the shape ``observed``."""
         model, particles, parts = self.model, self.particles, self.parts(observed)
         channels = math.prod(observed)
-        assembly = Assembly(model, parts, particles.tile_size)
+        assembly = Assembly(model, parts, particles.tile_size, self.options.scheme)
         run = run_class(
             step=address_of(step, _RUN),
             sweep=address_of(sweep, _RUN),
@@ -112,7 +112,7 @@ class Builder:
             merge=address_of(merge, *_SUMMING),
             particles=particles,
             motion=assembly.motion(),
-            path=assembly.path(channels) if kind == "path" else assembly.no_path(),
+            path=assembly.path(kind, channels),
             log_density=assembly.loop(parts.log_density()),
             each_step=self._each_step,
             each_row=self._each_row,
@@ -123,7 +123,7 @@ class Builder:
             reset=self._reset(),
         )
         run.motion.coefficients = assembly.coefficients_loop()
-        self._allocate(run, max(assembly.scratch_rows, channels), channels)
+        self._allocate(run, assembly, channels)
         return run
 
     def _reset(self) -> Any:
@@ -132,7 +132,7 @@ class Builder:
             raise ModelError(f"reset is {self.model.reset}, but the state has {d} components")
         return reset % d
 
-    def _allocate(self, run: Run, scratch_rows: int, channels: int) -> None:
+    def _allocate(self, run: Run, assembly: Assembly, channels: int) -> None:
         model, particles, planner = self.model, self.particles, self.planner
         n, d, method = particles.n, particles.components, self.options.resample
         weighted = model.has("sensor", "log_density") or not particles.equal
@@ -150,8 +150,9 @@ class Builder:
                 run.method = address_of(METHODS[method], *_RESAMPLER)
                 run.least_ess = self.options.ess_threshold * n
         particles.hire_workers(
-            scratch=max(scratch_rows, planner.scratch_rows, d) + 1,  # the last row is anyone's
+            scratch=max(assembly.scratch_rows, planner.scratch_rows, d)
+            + 1,  # the last row is anyone's
             z=d if run.motion.transition_z or run.motion.after_step_z else 1,
             previous=d if model.names("after_step", "previous") else 0,
-            point=planner.point_size,
+            point=max(assembly.point_size, planner.point_size),
         )

@@ -11,9 +11,11 @@ from fastcmv.cloud import Cloud
 from fastcmv.compiler.frame import Shape, Slot
 from fastcmv.compiler.loops import naming_the_function
 from fastcmv.errors import FilterError, ModelError
-from fastcmv.filtering.builder import Builder
+from fastcmv.filtering.builder import Builder, flat_params
+from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.diagnosis import explain
 from fastcmv.filtering.driver import advance
+from fastcmv.filtering.options import Options
 from fastcmv.filtering.progress import Progress, in_slices
 from fastcmv.filtering.schedule import Schedule
 from fastcmv.filtering.start import set_log_weights
@@ -86,7 +88,19 @@ class Engine:
         self.run = builder.run(kind, observed, run_class)
         self.particles, self.scope = self.run.particles, self.run.particles.scope
         self.scope.key, self.run.stale = key, True
-        self._has_carry = not self.run.path.take_in
+
+    @classmethod
+    def of(
+        cls, model: Model, particles: Particles, options: Options, clock: Clock, key: int, seed: int
+    ) -> "Engine":
+        """For the data that ``clock`` has seen."""
+        builder = Builder(model, particles, options, clock.input_shapes)
+        return cls(builder, clock.kind, () if clock.flat else (clock.n_channels,), key, seed)
+
+    def set_params(self, model: Model) -> None:
+        """Take the values of a model that differs in nothing else."""
+        self.scope.params[:] = flat_params(model)
+        self.builder.model, self.run.stale = model, True
 
     def snapshot(self, *, copy: bool) -> Snapshot:
         run, scope = self.run, self.scope
@@ -95,11 +109,22 @@ class Engine:
         return Snapshot(*cloud, *sums, scope.step, scope.row, scope.latest.copy())
 
     def restore(self, snapshot: Snapshot) -> None:
-        run, scope = self.run, self.scope
         snapshot.put_into(self.particles)
-        run.log_mass, run.log_likelihood = snapshot.log_mass, snapshot.log_likelihood
-        scope.step, scope.row, run.stale = snapshot.step, snapshot.row, True
-        scope.latest[:] = 0.0 if snapshot.latest is None else snapshot.latest
+        self.set_counters(*snapshot[3:])
+
+    def set_counters(
+        self,
+        log_mass: float = 0.0,
+        log_likelihood: float = 0.0,
+        step: int = 0,
+        row: int = 0,
+        latest: Floats | None = None,
+    ) -> None:
+        """By default, to those of a new run."""
+        run, scope = self.run, self.scope
+        run.log_mass, run.log_likelihood, run.stale = log_mass, log_likelihood, True
+        scope.step, scope.row = step, row
+        scope.latest[:] = 0.0 if latest is None else latest
 
     def load(self, schedule: Schedule) -> None:
         run, rows, self.schedule = self.run, len(schedule.times), schedule
@@ -110,25 +135,18 @@ class Engine:
         lines = VALUES + self.scope.values.size - run.measured
         with room_for(lines * rows, f"a result of {rows} rows"):
             run.table = np.empty((lines, rows))
-        if not self._has_carry and schedule.steps.sum() > np.count_nonzero(np.diff(run.segments)):
-            self.allow_substeps()
+        run.path.load(schedule, self.particles)
 
-    def allow_substeps(self) -> None:
-        """Make room for what a particle carries between the steps of one gap in a path."""
-        particles, path = self.particles, self.run.path
-        rows = self.scope.latest.size + (path.common.rows > 0)
-        what = f"n_particles = {particles.n} with a dt shorter than the gaps"
-        with room_for(particles.n * (2.0 * particles.components + 1 + rows), what):
-            path.carry, self._has_carry = particles.new_rows(rows), True
-
-    def walk(self, progress: Progress, loop: Callable[[int], int] | None = None) -> None:
+    def walk(
+        self, progress: Progress, loop: Callable[[int], int] | None = None, *, threaded: bool = True
+    ) -> None:
         """Go through the schedule by ``loop(steps)``, which is by default the driver's own."""
         particles, before = self.particles, self.scope.step
 
         def status() -> tuple[int, int]:
             return self.scope.step - before, int(self.schedule.steps.sum())
 
-        with team(particles.n * particles.components) as threads, self.explaining():
+        with team(particles.n * particles.components * threaded) as threads, self.explaining():
             particles.threads = min(threads, len(particles.workers))
             try:
                 in_slices(loop or functools.partial(advance, self.run), status, progress)

@@ -5,7 +5,6 @@ from typing import Any
 
 from fastcmv.cloud import Cloud
 from fastcmv.data.inputs import Inputs
-from fastcmv.filtering.builder import Builder
 from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.engine import Engine, Snapshot, require_pairing
@@ -41,10 +40,13 @@ class Filter:
         resample: str | None = "systematic",
         ess_threshold: float = 0.5,
         record: Mapping[str, Term] | None = None,
+        scheme: str = "euler",
         progress: Progress = "auto",
     ) -> None:
         check_progress(progress)
-        self._options = Options.checked(model, n_particles, dt, resample, ess_threshold, record)
+        self._options = Options.checked(
+            model, n_particles, dt, resample, ess_threshold, record, scheme
+        )
         self._model, self._progress, self._seed = model, progress, settle_seed(seed)
         self._key = stream_key(self._seed, Stream.FILTER)
         self._particles = draw_particles(model, self._options.n_particles, self._key)
@@ -111,9 +113,7 @@ class Filter:
         return result, snapshot
 
     def _build(self, clock: Clock) -> Engine:
-        builder = Builder(self._model, self._particles, self._options, clock.input_shapes)
-        observed = () if clock.flat else (clock.n_channels,)
-        return Engine(builder, clock.kind, observed, self._key, self._seed)
+        return Engine.of(self._model, self._particles, self._options, clock, self._key, self._seed)
 
     def _rewind(self, snapshot: Snapshot) -> None:
         if self._clock is None or self._engine is None:  # the next data may be of another kind
@@ -137,6 +137,7 @@ def run_filter(
     resample: str | None = "systematic",
     ess_threshold: float = 0.5,
     record: Mapping[str, Term] | None = None,
+    scheme: str = "euler",
     inputs: Any = None,
     progress: Progress = "auto",
 ) -> Result:
@@ -161,6 +162,7 @@ def run_filter(
         resample=resample,
         ess_threshold=ess_threshold,
         record=record,
+        scheme=scheme,
         progress=progress,
     )
     return live._run(*live._plan(observations, inputs), copy=False)[0]

@@ -19,6 +19,7 @@ class Options:
     resample: str | None
     ess_threshold: float
     record: Mapping[str, Term]
+    scheme: str = "euler"
 
     @classmethod
     def checked(
@@ -29,6 +30,7 @@ class Options:
         resample: Any = "systematic",
         ess_threshold: Any = 0.5,
         record: Any = None,
+        scheme: Any = "euler",
     ) -> "Options":
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
@@ -40,7 +42,7 @@ class Options:
         if dt is not None:
             dt = longest_step(dt, "path", model.discrete)
         n = whole_number(n_particles, "n_particles")
-        return cls(n, dt, resample, threshold, checked_terms("record", record))
+        return cls(n, dt, resample, threshold, checked_terms("record", record), scheme)
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

@@ -10,7 +10,8 @@ import math
 
 from fastcmv.errors import ModelError
 from fastcmv.filtering.coefficients import refresh
-from fastcmv.filtering.state import Path, Run
+from fastcmv.filtering.path import Path
+from fastcmv.filtering.state import Run
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.jit import inlined, kernel, viewing
 from fastcmv.kernels.matrices import add_gram, cholesky, clear, invert, multiply

@@ -8,9 +8,10 @@ import math
 
 from fastcmv.filtering.coefficients import add_column, add_value, assign_value
 from fastcmv.filtering.moves import draw_normals
-from fastcmv.filtering.state import Path, Run
+from fastcmv.filtering.path import Path
+from fastcmv.filtering.state import Run
 from fastcmv.kernels.arrays import Floats
-from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.jit import inlined, kernel, viewing
 from fastcmv.kernels.random import Purpose
 from fastcmv.kernels.rows import add_product, add_scaled, copy, fill
 from fastcmv.measure.particles import Worker
@@ -81,7 +82,33 @@ def _add_common_noise(path: Path, worker: Worker, residuals: Floats) -> None:
 
 
 @kernel
+def _weigh_channel(
+    log_weights: Floats, row: Floats, dy: float, dt: float, precision: float
+) -> None:
+    """Turn a row of the sensor into its residuals, and weigh by them."""
+    for i in range(log_weights.size):
+        row[i] = dy - dt * row[i]
+        log_weights[i] -= 0.5 * precision * row[i] * row[i]
+
+
+@kernel
 def take_in_path(run: Run, worker: Worker) -> None:
+    path, dt = run.path, worker.scope.dt
+    if run.opens_gap and run.closes_gap and path.sensor.varies and path.gain.shape[1] == 1:
+        residuals = worker.scratch[path.sensor.first :]  # the usual case, in a single pass
+        for channel in range(path.increment.size):
+            dy, precision = path.increment[channel], path.precision[channel, 0, 0]
+            if precision:
+                _weigh_channel(worker.log_weights, residuals[channel], dy, dt, precision)
+    else:
+        residuals = _weigh_in_general(run, worker)
+    if path.common.rows:
+        _add_common_noise(path, worker, residuals)
+
+
+@viewing
+def _weigh_in_general(run: Run, worker: Worker) -> Floats:
+    """Returns the residuals."""
     path, lanes, dt = run.path, worker.lanes, worker.scope.dt
     residuals, gained = worker.scratch[path.first_row :], worker.log_weights
     if path.bridges:
@@ -101,5 +128,4 @@ def take_in_path(run: Run, worker: Worker) -> None:
         _weigh(path, residuals, gained)
         if path.bridges and run.closes_gap:
             add_scaled(worker.log_weights, 1.0, gained)
-    if path.common.rows:
-        _add_common_noise(path, worker, residuals)
+    return residuals

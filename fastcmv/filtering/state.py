@@ -1,7 +1,8 @@
 """Everything that a run's compiled code reads and writes."""
 
 from fastcmv.filtering.coefficients import Coefficient
-from fastcmv.kernels.arrays import Floats1, Floats2, Floats3, Integers1
+from fastcmv.filtering.path import Path
+from fastcmv.kernels.arrays import Floats1, Floats2, Integers1
 from fastcmv.kernels.structs import Struct, Task
 from fastcmv.measure.particles import Particles
 from fastcmv.measure.planner import Stage
@@ -21,32 +22,6 @@ class Motion(Struct):
     after_step: int
     after_step_z: bool
     refinement: int  # each normal is the scaled sum of so many of a finer run's
-
-
-class Path(Struct):
-    """Observations dY = sensor dt + noise dB.
-
-    The channels come in independent blocks: one each, or one of all for a matrix of noise. Matrices
-    have a leading axis of blocks, and zeros for the channels that are missing.
-    """
-
-    prepare: int  # procedures of a step, and of a tile
-    take_in: int
-    sensor: Coefficient
-    common: Coefficient
-    noise: Coefficient
-    factors: Floats3  # the same numbers, by block
-    increment: Floats1  # of Y over the gap
-    bridges: bool  # each particle draws its own share of the increment
-    first_row: int  # of scratch, for the residuals
-    carry: Floats3  # between the steps of a gap: a row for each channel, and the log-weight gained
-    rest: Floats3  # the covariance of the noise in what remains of the gap
-    precision: Floats3  # of the residuals
-    gain: Floats3  # dB = gainᵀ residuals + hidden normals
-    hidden: Floats3
-    pull: Floats3  # dY = pull (the rest of the increment) + jitter normals
-    jitter: Floats3
-    matrices: Floats3  # three to work in
 
 
 class Run(Struct):

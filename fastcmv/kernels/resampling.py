@@ -108,15 +108,21 @@ def _split_blocks(
         sure[b], left[b] = children, rest
 
 
-@inlined
-def _first_above(levels: Floats, target: float) -> int:
-    """The first index with a level above ``target``, or else the last; with no branch to miss."""
-    low, span = 0, levels.size
+@kernel
+def _bisect(levels: Floats, targets: Floats, found: Integers) -> None:
+    """For each target the first level above it, or else the last.
+
+    The searches advance together, so they overlap and have no branch to miss.
+    """
+    for j in range(targets.size):
+        found[j] = 0
+    span = levels.size
     while span > 1:
         half = span >> 1
-        low += half * (levels[np.uint64(low + half - 1)] <= target)
+        middles = levels[half - 1 :]
+        for j in range(targets.size):
+            found[j] += half & -np.int64(middles[np.uint64(found[j])] <= targets[j])
         span -= half
-    return low
 
 
 @kernel(allocates=True)
@@ -130,7 +136,7 @@ def _draw_in_blocks(
     key: int,
     step: int,
 ) -> None:
-    levels, targets = np.empty(BLOCK), np.empty(BLOCK)
+    levels, targets, found = np.empty(BLOCK), np.empty(BLOCK), np.empty(BLOCK, np.int64)
     start, stop = share(part, parts, draws.size)
     for b in range(start, stop):
         block, total, last = weights[b * BLOCK : (b + 1) * BLOCK], 0.0, 0
@@ -138,13 +144,14 @@ def _draw_in_blocks(
             block[i], remainder = _split(block[i], unit)
             total += remainder
             levels[i], last = total, i if remainder > 0 else last
-        live, count = levels[: last + 1], int(draws[b])
+        live, count, first = levels[: last + 1], int(draws[b]), int(before[b])
         for done in range(0, count, BLOCK):
             batch = min(BLOCK, count - done)
             for j in range(batch):
-                targets[j] = total * _uniform(key, step, int(before[b]) + done + j, 0)
+                targets[j] = total * _uniform(key, step, first + done + j, 0)
+            _bisect(live, targets[:batch], found)
             for j in range(batch):
-                block[_first_above(live, targets[j])] += 1
+                block[np.uint64(found[j])] += 1
         children = before[b]
         for i in range(block.size):
             children += block[i]
@@ -197,7 +204,11 @@ def find_ancestors(ends: Floats, first: int, ancestors: Integers) -> None:
     """The parents of children ``first``, ``first + 1``, ..."""
     for j in range(ancestors.size):
         ancestors[j] = 0
-    ancestors[0] = _first_above(ends, first)
+    low, high = 0, ends.size - 1
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if ends[middle] <= first else (low, middle)
+    ancestors[0] = low
     # Mark each parent's first child. The childless are overwritten, so no branch tests for them.
     for before in range(ancestors[0], ends.size):
         child = int(ends[np.uint64(before)]) - first

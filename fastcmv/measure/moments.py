@@ -18,7 +18,7 @@ class _Moment(Term):
             shape = function.shape if function else planner.particles.shape
             slot = planner.reserve(self._shape(shape))
             for target, moment in enumerate(self._moments(sums.variables(function)), slot.offset):
-                (sums.mean if len(moment) == 1 else sums.covariance)(*moment, target)
+                sums.add(moment, target)
         return slot
 
     def _shape(self, of_f: tuple[int, ...]) -> tuple[int, ...]:

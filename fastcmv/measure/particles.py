@@ -83,7 +83,7 @@ class Particles(Struct):
 
 
 def tile_size(components: int) -> int:
-    return 1024 if components <= 2 else 512 if components <= 6 else 256 if components <= 16 else 128
+    return 1024 if components == 1 else 512 if components <= 4 else 256 if components <= 16 else 128
 
 
 @inlined

@@ -60,14 +60,12 @@ class SumsBuilder:
         found = self._variables
         return [found.setdefault(row, len(found)) for row in range(first, first + count)]
 
-    def mean(self, variable: int, target: int) -> None:
-        self._moments.append((FIRST + 2 * variable, target))
-
-    def covariance(self, a: int, b: int, target: int) -> None:
-        if a == b:
-            self._moments.append((FIRST + 2 * a + 1, target))
+    def add(self, moment: tuple[int, ...], target: int) -> None:
+        """The mean of one variable, or the covariance of two."""
+        if min(moment) == max(moment):
+            self._moments.append((FIRST + 2 * moment[0] + len(moment) - 1, target))
         else:
-            self._products.append(((min(a, b), max(a, b)), target))
+            self._products.append(((min(moment), max(moment)), target))
 
     def reads_whole_state(self) -> bool:
         return all(row in self._variables for row in range(self._particles.components))

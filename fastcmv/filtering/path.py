@@ -1,0 +1,53 @@
+"""What a run holds for a path of observations."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastcmv.filtering.coefficients import Coefficient
+from fastcmv.kernels.arrays import Floats1, Floats3
+from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.structs import Struct
+from fastcmv.measure.particles import Particles
+
+if TYPE_CHECKING:
+    from fastcmv.filtering.schedule import Schedule
+
+
+class Path(Struct):
+    """Observations dY = sensor dt + noise dB.
+
+    The channels come in independent blocks: one each, or one of all for a matrix of noise. Matrices
+    have a leading axis of blocks, and zeros for the channels that are missing.
+    """
+
+    prepare: int  # procedures of a step, and of a tile
+    take_in: int
+    sensor: Coefficient
+    common: Coefficient
+    noise: Coefficient
+    factors: Floats3  # the same numbers, by block
+    increment: Floats1  # of Y over the gap
+    bridges: bool  # each particle draws its own share of the increment
+    first_row: int  # of scratch, for the residuals
+    carry: Floats3  # between the steps of a gap: a row for each channel, and the log-weight gained
+    rest: Floats3  # the covariance of the noise in what remains of the gap
+    precision: Floats3  # of the residuals
+    gain: Floats3  # dB = gainᵀ residuals + hidden normals
+    hidden: Floats3
+    pull: Floats3  # dY = pull (the rest of the increment) + jitter normals
+    jitter: Floats3
+    matrices: Floats3  # three to work in
+
+    def load(self, schedule: "Schedule", particles: Particles) -> None:
+        """Get ready for a schedule."""
+        if self.take_in and schedule.steps.sum() > np.count_nonzero(np.diff(schedule.segments)):
+            self.allow_substeps(particles)
+
+    def allow_substeps(self, particles: Particles) -> None:
+        """Make room for what a particle carries between the steps of one gap."""
+        if not self.carry.size:
+            rows = particles.scope.latest.size + (self.common.rows > 0)
+            what = f"n_particles = {particles.n} with a dt shorter than the gaps"
+            with room_for(particles.n * (2.0 * particles.components + 1 + rows), what):
+                self.carry = particles.new_rows(rows)

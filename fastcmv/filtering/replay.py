@@ -1,0 +1,40 @@
+"""The same data, filtered many times with other seeds and parameters."""
+
+from typing import Any
+
+from fastcmv.data.inputs import Inputs
+from fastcmv.filtering.engine import Engine, require_pairing
+from fastcmv.filtering.options import Options
+from fastcmv.filtering.schedule import plan
+from fastcmv.filtering.start import draw_particles
+from fastcmv.kernels.seeds import Stream, stream_key
+from fastcmv.model import Model
+from fastcmv.observations import Observations
+
+
+class Replay:
+    """Plans, compiles and allocates once. Each run has the bits that `run_filter` would give.
+
+    Compiled code holds no GIL, so Python threads can each drive a Replay of their own.
+    """
+
+    def __init__(
+        self, model: Model, observations: Observations, options: Options, inputs: Any = None
+    ) -> None:
+        self.schedule, self.clock = plan(
+            observations, None, dt=options.dt, discrete=model.discrete, inputs=Inputs.of(inputs)
+        )
+        require_pairing(model, observations)
+        particles = draw_particles(model, options.n_particles, 0)
+        self.engine = Engine.of(model, particles, options, self.clock, 0, 0)
+
+    def start(self, model: Model, seed: int) -> Engine:
+        """The engine at the first row, ready to `walk`. ``model`` may differ in its values only."""
+        engine = self.engine
+        engine.seed, engine.scope.key = seed, stream_key(seed, Stream.FILTER)
+        engine.particles.equal = False  # a failed run may have left anything there
+        draw_particles(model, engine.particles.n, engine.scope.key, engine.particles)
+        engine.set_params(model)
+        engine.set_counters()
+        engine.load(self.schedule)
+        return engine
