@@ -23,6 +23,7 @@ _ALLOWED = {
     "log_density": _KNOWN,
     "sample": (*_KNOWN, "rng", "out"),
     "transition": (*_KNOWN, "dt", "z", "rng", "out"),
+    "transition_log_density": (*_KNOWN, "dt", "previous"),
     "after_step": (*_KNOWN, "dt", "z", "rng", "previous", "out"),
 }
 
@@ -50,6 +51,7 @@ class Model:
         log_density: log p(y | x), for samples in place of a path.
         sample: draws y given x, for `simulate`.
         transition: the next state, in place of the Euler step. It may name ``dt``, ``z``, ``rng``.
+        transition_log_density: log p(x | previous) of that transition, for smoothing.
         after_step: the state after each move. It may also name ``previous``.
         reset: the components that are zeroed after each sample time.
         measure: names to terms such as `Mean`.
@@ -70,6 +72,7 @@ class Model:
         log_density: Any = None,
         sample: Any = None,
         transition: Any = None,
+        transition_log_density: Any = None,
         after_step: Any = None,
         reset: int | Sequence[int] = (),
         measure: Mapping[str, Term] | None = None,
@@ -119,6 +122,8 @@ class Model:
     def _refuse_clashes(self) -> None:
         if self.has("transition") and self.has("drift", "diffusion", "common_diffusion"):
             raise ModelError("transition replaces the Euler step: leave out drift and diffusions")
+        if self.has("transition_log_density") and not self.has("transition"):
+            raise ModelError("transition_log_density is the density of a transition: give both")
         path = [name for name in ("sensor", "common_diffusion", "sensor_noise") if self.has(name)]
         samples = [name for name in ("log_density", "sample") if self.has(name)]
         if path and (samples or self.reset):

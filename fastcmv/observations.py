@@ -1,13 +1,14 @@
 """The data that a filter is given: a path, its increments, or samples."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fastcmv.data.numbers import as_floats, first_row, is_pandas, read_only
+from fastcmv.data.integrals import Integrals
+from fastcmv.data.numbers import as_float, as_floats, first_row, is_pandas, read_only
 from fastcmv.data.timing import Grid, Timing, prepend_label, read_timing
 from fastcmv.kernels.arrays import Floats
 
@@ -28,6 +29,7 @@ class Observations:
     rows: Floats  # the data as given
     timing: Timing
     columns: tuple[Any, ...] | None = None
+    integrals: Integrals | None = None  # what `coarsen` keeps of the finer record
 
     def __post_init__(self) -> None:
         for array in (self.rows, self.timing.times, self.timing.labels):
@@ -74,6 +76,35 @@ class Observations:
             columns = None if names == (None,) else names
         timing = read_timing(form, len(rows), index, times, dt, t0, time_unit)
         return cls(form, rows, timing, columns)
+
+    def coarsen(self, k: int) -> "Observations":
+        """Every k-th time of a path, and its last, with the ``integrals`` of Y over the new gaps.
+
+        An increment is missing if Y is missing at either end, or if one that it sums is missing.
+
+        >>> Observations.from_increments([1.0, 2.0, 4.0], dt=0.5).coarsen(2).increments
+        array([3., 4.])
+        """
+        if self.form == "samples":
+            raise ValueError("only a path or its increments can be coarsened; slice the samples")
+        stride, last = as_float(k, "k"), len(self) - 1
+        if isinstance(k, bool) or not stride >= 1 or stride % 1:
+            raise ValueError(f"k must be a whole number of 1 or more, not {k!r}")
+        if not last or np.isnan(self.times).any():
+            raise ValueError("coarsen needs two or more known times: give dt=, or all the times")
+        kept = np.append(np.arange(0, last, int(min(stride, last))), last)
+        rows = self.rows[kept] if self.form == "path" else np.add.reduceat(self.rows, kept[:-1])
+        missing = np.isnan(np.diff(rows, axis=0) if self.form == "path" else rows)
+        missing = missing.reshape(len(missing), -1)
+        if (finer := self.integrals) is None:
+            integrals = Integrals(self.times, self.values.reshape(len(self), -1), kept, missing)
+        else:
+            integrals = Integrals(finer.times, finer.levels, finer.kept[kept], missing)
+        labels = None if self.index is None else self.index[kept]
+        timing = self.timing._replace(
+            times=self.times[kept], labels=labels, spacing=None, numbered=False
+        )
+        return replace(self, rows=rows, timing=timing, integrals=integrals)
 
     @property
     def kind(self) -> str:
@@ -146,7 +177,7 @@ class Observations:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, because pickle makes arrays writable again.
-        return type(self), (self.form, self.rows, self.timing, self.columns)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     def __repr__(self) -> str:
         parts = [self.kind, f"{len(self)} time{'s' * (len(self) > 1)}"]

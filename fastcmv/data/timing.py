@@ -48,8 +48,12 @@ class Timing(NamedTuple):
 
     def recounted(self, calendar: Calendar) -> "Timing":
         """With the dates counted by another calendar."""
-        times = None if self.times is None else calendar.elapsed(self.labels, "observations")
         t0 = None if self.t0_label is None else float(calendar.elapsed(self.t0_label, "t0")[0])
+        times = self.times
+        if times is not None and self.labels is not None:
+            times = calendar.elapsed(self.labels, "observations")
+        elif times is not None and t0 is not None:  # a coarsened grid, whose only date is t0
+            times = times - times[0] + t0
         return self._replace(times=times, t0=t0, calendar=calendar)
 
 

@@ -11,31 +11,30 @@ from fastcmv.kernels.arrays import Floats
 from fastcmv.observations import Observations, running_sum
 
 
-def aligned_rows(observations: Observations, clock: Clock) -> Floats:
-    """The piece's data as a matrix, with its channels in the order of the first piece."""
-    rows = observations.rows.reshape(len(observations.rows), -1)
+def channel_order(observations: Observations, clock: Clock) -> slice | list[int]:
+    """The index that puts the piece's channels in the order of the first piece."""
     if observations.kind != clock.kind:
         raise ValueError(
             f"observations are of kind {observations.kind!r}, but this Filter began with "
             f"{clock.kind!r}; all pieces must be of one kind"
         )
-    if rows.shape[1] != clock.n_channels:
+    if observations.n_channels != clock.n_channels:
         raise ValueError(
-            f"observations have {rows.shape[1]} channels, but this Filter began with "
+            f"observations have {observations.n_channels} channels, but this Filter began with "
             f"{clock.n_channels}; write one row as [[a, b, ...]], and NaN for a missing channel"
         )
     if observations.columns is None or clock.columns is None:
-        return rows
+        return slice(None)
     columns = tuple(map(str, observations.columns))
     if columns == clock.columns:
-        return rows
+        return slice(None)
     positions = {column: position for position, column in enumerate(columns)}
     if len(positions) < len(columns) or positions.keys() != set(clock.columns):
         raise ValueError(
             f"observations have the columns {columns}, but this Filter began with "
             f"{clock.columns}; rename them to match"
         )
-    return rows.take([positions[column] for column in clock.columns], axis=1)
+    return [positions[column] for column in clock.columns]
 
 
 def place(observations: Observations, clock: Clock) -> tuple[Floats, Grid | None]:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcmv.data.inputs import Inputs
+from fastcmv.data.integrals import Integrals
 from fastcmv.data.times import Times, require_sorted
 from fastcmv.data.timing import Timing
 from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.holding import gather, hold
-from fastcmv.filtering.pieces import aligned_rows, new_rows, place
+from fastcmv.filtering.pieces import channel_order, new_rows, place
 from fastcmv.filtering.steps import count_steps, cut, longest_step
 from fastcmv.kernels.arrays import Floats, Integers
 from fastcmv.observations import Observations
@@ -30,6 +31,7 @@ class Schedule(NamedTuple):
     steps: Integers  # (S,)
     segments: Integers  # (R + 1,): row r is reached through segments[r]:segments[r + 1]
     inputs: Floats  # (S + 1, n_input_values): in force at each edge
+    integrals: Integrals | None = None  # of the gap that ends at each row; NaN is missing
 
 
 def plan(
@@ -56,7 +58,8 @@ def plan(
         clock = Clock.before(observations, map_dt)
     elif observations.timing.precision > clock.precision:
         clock = clock._replace(precision=observations.timing.precision)
-    rows = aligned_rows(observations, clock)
+    order = channel_order(observations, clock)
+    rows = np.ascontiguousarray(observations.rows.reshape(len(observations.rows), -1)[:, order])
     own_times, grid = place(observations, clock)
     times, data, levels = new_rows(observations, rows, own_times, clock)
     precision = clock.precision
@@ -74,8 +77,9 @@ def plan(
             edges, steps, _, taken = cut(clock.time, broken[1:], dt, rounding, False, clock.n_steps)
     index = None if grid else _last_labels(observations, len(times))
     last = tuple(levels[-1].tolist()) if len(times) else clock.last
+    integrals = observations.integrals and observations.integrals.aligned(len(times), order)
     return (
-        Schedule(times, index, data, levels, edges, steps, segments, values),
+        Schedule(times, index, data, levels, edges, steps, segments, values, integrals),
         Clock._make((*clock[:_FIXED], edges.item(-1), precision, taken, last, grid, held)),
     )
 

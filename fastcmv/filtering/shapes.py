@@ -64,6 +64,10 @@ class Parts:
     def log_density(self) -> Bound | None:
         return self._shaped("log_density", _vector(1), "one number, shape ()")
 
+    def transition_log_density(self) -> Bound | None:
+        """Of the new state ``x``, given ``previous``."""
+        return self._shaped("transition_log_density", _vector(1), "one number, shape ()")
+
     def diffusion(self) -> Part | None:
         d = self.components
         widths = [d, *range(1, _LONGEST_OUT)]

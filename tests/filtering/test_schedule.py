@@ -20,7 +20,7 @@ nan = math.nan
 
 def planned(observations, clock=None, dt=math.inf, discrete=False, inputs=None):
     schedule, clock = plan(observations, clock, dt=dt, discrete=discrete, inputs=Inputs.of(inputs))
-    for array in (schedule.times, *schedule[2:]):
+    for array in (schedule.times, *schedule[2:8]):
         assert array.flags.c_contiguous and array.flags.writeable
     return schedule, clock
 
