@@ -6,6 +6,7 @@ from fastcmv.kernels.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from fastcmv import kernels, logpdf, models, studies
+    from fastcmv.cells import Cells
     from fastcmv.cloud import Cloud
     from fastcmv.errors import DegeneracyWarning, FilterError, ModelError
     from fastcmv.filtering.filter import Filter, run_filter

@@ -8,6 +8,7 @@ from typing import Any, Self
 import cloudpickle
 import numpy as np
 
+from fastcmv.cells import Cells
 from fastcmv.compiler.function import UserFunction
 from fastcmv.data.numbers import as_floats, read_only
 from fastcmv.errors import ModelError
@@ -56,6 +57,8 @@ class Model:
         reset: the components that are zeroed after each sample time.
         measure: names to terms such as `Mean`.
         params: names to numbers or arrays, read at run time.
+        cells: for observations in spatial white noise. ``sensor`` and ``common_diffusion`` then
+            give their value at one point ``u``.
 
     The globals and closures that the functions read are copied when the model is built.
     """
@@ -77,10 +80,14 @@ class Model:
         reset: int | Sequence[int] = (),
         measure: Mapping[str, Term] | None = None,
         params: Mapping[str, Any] | None = None,
+        cells: Cells | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _ALLOWED}
+        if not isinstance(cells, Cells | None):
+            raise ModelError(f"cells must be fc.Cells, not a {type(cells).__name__}")
+        self.cells = cells
         self.parts: dict[str, UserFunction | Floats] = {
-            name: _part(name, given[name]) for name in _ALLOWED if given[name] is not None
+            name: _part(name, given[name], cells) for name in _ALLOWED if given[name] is not None
         }
         self.initial = Initial(initial)
         self.reset = _components(reset)
@@ -125,6 +132,7 @@ class Model:
         if self.has("transition_log_density") and not self.has("transition"):
             raise ModelError("transition_log_density is the density of a transition: give both")
         path = [name for name in ("sensor", "common_diffusion", "sensor_noise") if self.has(name)]
+        path += ["cells"] * (self.cells is not None)
         samples = [name for name in ("log_density", "sample") if self.has(name)]
         if path and (samples or self.reset):
             raise ModelError(
@@ -137,7 +145,7 @@ class Model:
 
     def __repr__(self) -> str:
         shown = {k: v if np.ndim(v) == 0 else f"<array {v.shape}>" for k, v in self._params.items()}
-        extras = {"measure": self._measure, "params": shown}
+        extras = {"measure": self._measure, "params": shown, "cells": self.cells}
         return f"Model({', '.join([*self.parts, *(f'{k}={v}' for k, v in extras.items() if v)])})"
 
 
@@ -158,12 +166,13 @@ def _finite(name: str, value: Any) -> Floats:
     return array
 
 
-def _part(name: str, value: Any) -> UserFunction | Floats:
+def _part(name: str, value: Any, cells: Cells | None) -> UserFunction | Floats:
+    spatial = cells is not None and name in ("sensor", "common_diffusion")
     if not callable(value):
         value = _finite(name, value)
-        if name in _COEFFICIENTS:
+        if name in _COEFFICIENTS and not spatial:
             return value
-    return UserFunction(name, value, _ALLOWED[name])
+    return UserFunction(name, value, _ALLOWED[name] + ("u",) * spatial)
 
 
 def _components(reset: Any) -> tuple[int, ...]:

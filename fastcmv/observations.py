@@ -19,6 +19,7 @@ class Observations:
 
     The data has a row for each time and a column for each channel, and may be a list, an array
     or a pandas object, whose index gives the times. NaN, masked and ``pd.NA`` mean missing.
+    A path may also be a stack of images, each of which is flattened row by row.
     Dates need a ``time_unit`` such as ``"1D"``; the model's ``t`` counts it from ``t0``.
 
     >>> Observations.from_samples([1.2, None, 0.7], dt=0.5).times
@@ -30,6 +31,7 @@ class Observations:
     timing: Timing
     columns: tuple[Any, ...] | None = None
     integrals: Integrals | None = None  # what `coarsen` keeps of the finer record
+    image: tuple[int, ...] = ()  # the shape of each row before it was flattened
 
     def __post_init__(self) -> None:
         for array in (self.rows, self.timing.times, self.timing.labels):
@@ -68,14 +70,17 @@ class Observations:
     def _read(
         cls, form: str, data: Any, times: Any, dt: Any, t0: Any, time_unit: Any
     ) -> "Observations":
-        rows = _read_rows(data, "dy" if form == "increments" else "y")
+        rows = _read_rows(data, "dy" if form == "increments" else "y", 2 + (form != "samples"))
+        image = rows.shape[1:] if rows.ndim > 2 else ()
         index = columns = None
         if is_pandas(data, "Series", "DataFrame"):
             index = data.index
             names = tuple(data.columns) if data.ndim == 2 else (data.name,)
             columns = None if names == (None,) else names
         timing = read_timing(form, len(rows), index, times, dt, t0, time_unit)
-        return cls(form, rows, timing, columns)
+        return cls(
+            form, rows.reshape(len(rows), -1) if image else rows, timing, columns, None, image
+        )
 
     def coarsen(self, k: int) -> "Observations":
         """Every k-th time of a path, and its last, with the ``integrals`` of Y over the new gaps.
@@ -200,11 +205,11 @@ def running_sum(start: Any, increments: Floats) -> Floats:
     return np.cumsum(sums, axis=0, out=sums)
 
 
-def _read_rows(data: Any, name: str) -> Floats:
+def _read_rows(data: Any, name: str, dimensions: int) -> Floats:
     rows = np.array(as_floats(data, name), ndmin=1)
     if data is None or not rows.size:
         raise ValueError(f"{name} is empty; give at least one row and one channel")
-    if rows.ndim > 2:
+    if rows.ndim > dimensions:
         raise ValueError(
             f"{name} must have a row for each time and a column for each channel, but has shape "
             f"{rows.shape}; flatten each row with reshape(len({name}), -1)"

@@ -61,6 +61,8 @@ def _euler(motion: Motion, worker: Worker) -> None:
 def move_tile(run: Run, worker: Worker) -> None:
     """Every coefficient sees the old state, so all are evaluated before any is used."""
     motion, components = run.motion, len(worker.x)
+    if run.path.before_move:
+        call(run.path.before_move, run, worker)
     _copy_states(worker.previous, worker.x, worker)
     if motion.transition_z:
         for component in range(components):

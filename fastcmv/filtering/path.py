@@ -1,5 +1,6 @@
 """What a run holds for a path of observations."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,8 +22,10 @@ class Path(Struct):
     have a leading axis of blocks, and zeros for the channels that are missing.
     """
 
-    prepare: int  # procedures of a step, and of a tile
+    prepare: int  # procedures of a step, and of a tile before and after its move
+    before_move: int
     take_in: int
+    cost: int  # of those for one particle, in moves of one component
     sensor: Coefficient
     common: Coefficient
     noise: Coefficient
@@ -47,7 +50,10 @@ class Path(Struct):
     def allow_substeps(self, particles: Particles) -> None:
         """Make room for what a particle carries between the steps of one gap."""
         if not self.carry.size:
-            rows = particles.scope.latest.size + (self.common.rows > 0)
+            rows = self.carried_rows()
             what = f"n_particles = {particles.n} with a dt shorter than the gaps"
             with room_for(particles.n * (2.0 * particles.components + 1 + rows), what):
                 self.carry = particles.new_rows(rows)
+
+    def carried_rows(self) -> int:
+        return math.prod(self.gain.shape[:2]) + (self.common.rows > 0)

@@ -48,7 +48,12 @@ def _add_noise(run: Run, length: float) -> None:
 
 
 @inlined
-def _sum_noise_over_gap(run: Run) -> None:
+def gap_length(run: Run) -> float:
+    return run.edges[run.segments[run.row + 1]] - run.edges[run.segments[run.row]]
+
+
+@inlined
+def sum_noise_over_gap(run: Run) -> None:
     scope, stop = run.particles.scope, run.segments[run.row + 1]
     start, inputs = scope.start, scope.inputs
     for block in range(len(run.path.rest)):
@@ -66,7 +71,7 @@ def _sum_noise_over_gap(run: Run) -> None:
 def _open_gap(run: Run) -> None:
     """Add the parts of the likelihood that no particle affects."""
     path = run.path
-    _sum_noise_over_gap(run)
+    sum_noise_over_gap(run)
     for block in range(len(path.rest)):
         log_scale, square = _set_precision(path, block, path.rest[block]), 0.0
         increment, precision = _increment(path, block), path.precision[block]

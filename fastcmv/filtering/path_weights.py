@@ -47,7 +47,7 @@ def _draw_bridge(run: Run, worker: Worker, shares: Floats, gained: Floats) -> No
 
 
 @inlined
-def _weigh(path: Path, residuals: Floats, log_weights: Floats) -> None:
+def weigh(path: Path, residuals: Floats, log_weights: Floats) -> None:
     height = path.precision.shape[1]
     for block in range(len(path.precision)):
         rows = residuals[block * height :]
@@ -125,7 +125,7 @@ def _weigh_in_general(run: Run, worker: Worker) -> Floats:
             add_value(row, -dt, path.sensor, channel, worker)
 
     if path.sensor.rows and (path.bridges or run.closes_gap):
-        _weigh(path, residuals, gained)
+        weigh(path, residuals, gained)
         if path.bridges and run.closes_gap:
             add_scaled(worker.log_weights, 1.0, gained)
     return residuals

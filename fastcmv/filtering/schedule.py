@@ -32,6 +32,7 @@ class Schedule(NamedTuple):
     segments: Integers  # (R + 1,): row r is reached through segments[r]:segments[r + 1]
     inputs: Floats  # (S + 1, n_input_values): in force at each edge
     integrals: Integrals | None = None  # of the gap that ends at each row; NaN is missing
+    image: tuple[int, ...] = ()  # the shape of a row, if the data came as images
 
 
 def plan(
@@ -79,7 +80,18 @@ def plan(
     last = tuple(levels[-1].tolist()) if len(times) else clock.last
     integrals = observations.integrals and observations.integrals.aligned(len(times), order)
     return (
-        Schedule(times, index, data, levels, edges, steps, segments, values, integrals),
+        Schedule(
+            times,
+            index,
+            data,
+            levels,
+            edges,
+            steps,
+            segments,
+            values,
+            integrals,
+            observations.image,
+        ),
         Clock._make((*clock[:_FIXED], edges.item(-1), precision, taken, last, grid, held)),
     )
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastcmv.compiler.binding import Bound, Example, bind, fills_any_length
 from fastcmv.compiler.frame import Argument, Generator, Shape, Slot
 from fastcmv.compiler.function import UserFunction
@@ -26,20 +28,25 @@ class Parts:
 
     def __init__(self, model: Model, known: Mapping[str, Any], example: Example) -> None:
         self._model, self._known, self._example = model, known, example
-        self._state: Shape = known["x"].shape
+        self.state: Shape = known["x"].shape
         self.components: int = known["x"].size
+        self.bound: list[Bound] = []  # all that have been made
 
     def _bind(self, name: str, out_shapes: Sequence[Shape] = ()) -> Part | None:
-        given = self._model.parts.get(name)
+        given, cells = self._model.parts.get(name), self._model.cells
+        if cells is not None and name == "sensor" and given is None:
+            given = UserFunction(name, 0.0, ())
         if not isinstance(given, UserFunction):
             return given
         available: dict[str, Argument] = {
             **self._known,
             "t": Slot("start"),
             "dt": Slot("dt"),
-            "z": Slot("z", self._state),
-            "previous": Slot("previous", self._state),
+            "z": Slot("z", self.state),
+            "previous": Slot("previous", self.state),
         }
+        if cells is not None:
+            available["u"] = Slot("point", cells.points.shape[1:])
         if name in _GENERATORS:
             available["rng"] = _GENERATORS[name]
         if name in _AT_SAMPLE_TIME:
@@ -48,7 +55,8 @@ class Parts:
             available |= {"t": Slot("now"), "c": inputs._replace(slots=now)}
         if name == "log_density":
             available["y"] = self._known["y"]._replace(field="sample")
-        return bind(given, available, self._example, out_shapes)
+        self.bound.append(bind(given, available, self._example, out_shapes))
+        return self.bound[-1]
 
     def _shaped(self, name: str, shapes: Sequence[Shape], wanted: str, out: Any = None) -> Any:
         part = self._bind(name, out or shapes[:1])
@@ -58,8 +66,8 @@ class Parts:
 
     def like_state(self, name: str) -> Part | None:
         """The drift, ``transition`` or ``after_step``."""
-        wanted = f"shape {self._state}, that of the state"
-        return self._shaped(name, [self._state, *_vector(self.components)], wanted)
+        wanted = f"shape {self.state}, that of the state"
+        return self._shaped(name, [self.state, *_vector(self.components)], wanted)
 
     def log_density(self) -> Bound | None:
         return self._shaped("log_density", _vector(1), "one number, shape ()")
@@ -71,10 +79,10 @@ class Parts:
     def diffusion(self) -> Part | None:
         d = self.components
         widths = [d, *range(1, _LONGEST_OUT)]
-        part = self._bind("diffusion", [self._state, *((d, width) for width in widths)])
+        part = self._bind("diffusion", [self.state, *((d, width) for width in widths)])
         if part is None or part.shape in _vector(d) or part.shape[:-1] == (d,):
             return part
-        wanted = f"shape {self._state} for independent noises, or ({d}, m) for a matrix"
+        wanted = f"shape {self.state} for independent noises, or ({d}, m) for a matrix"
         raise _wrong_shape("diffusion", wanted, part)
 
     def sensor(self, channels: int) -> Part | None:
@@ -93,15 +101,25 @@ class Parts:
     def common_diffusion(self, sources: int) -> Part | None:
         d = self.components
         shapes = [*(_vector(d * sources) if 1 in (d, sources) else ()), (d, sources)]
-        wanted = f"shape {(d, sources) if sources > 1 else self._state}: a row for each component "
+        wanted = f"shape {(d, sources) if sources > 1 else self.state}: a row for each component "
         wanted += "of the state, and a column for each channel's noise"
         return self._shaped("common_diffusion", shapes, wanted, shapes)
+
+    def on_cells(self, cells: int) -> tuple[Bound, Bound | None, Part]:
+        """The sensor, which may be zero, the common diffusion and the noise."""
+        sensor = self._shaped("sensor", _vector(1), "one number at the point u, shape ()")
+        common = self.like_state("common_diffusion")
+        noise = self._shaped("sensor_noise", [(), (cells,)], f"shape () or ({cells},)")
+        assert common is None or isinstance(common, Bound)
+        return sensor, common, np.ones(()) if noise is None else noise
 
     def sample(self, channels: int) -> Bound | None:
         return self._shaped("sample", _vector(channels), f"shape {_vector(channels)[0]}")
 
     def observed_shape(self) -> Shape:
         """The shape of one observation, as far as the model alone tells it."""
+        if self._model.cells is not None:
+            return (len(self._model.cells),)
         noise = self._bind("sensor_noise")
         if noise is not None and noise.shape:
             return noise.shape[:1]
@@ -115,8 +133,13 @@ class Parts:
                 raise ModelError(f"{name} fills an out of any length; give simulate channels=")
             return part.shape
         d = self.components
-        part = self._bind("common_diffusion", [self._state, *((d, length) for length in lengths)])
+        part = self._bind("common_diffusion", [self.state, *((d, length) for length in lengths)])
         return () if part is None or part.size == d else part.shape[-1:]
+
+
+def redirected(bound: Bound, **slots: Slot) -> Bound:
+    """The same compiled function, with some arguments read from elsewhere."""
+    return bound._replace(arguments=tuple((k, slots.get(k, v)) for k, v in bound.arguments))
 
 
 def _vector(length: int) -> list[Shape]:

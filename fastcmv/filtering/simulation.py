@@ -211,6 +211,10 @@ class _Simulator:
         run.made, run.separate, cloud.run.separate = data, True, True
         if self._kind == "samples":
             run.sample = truth.builder.sample_loop(self._observed)
+        elif self._model.cells is not None:
+            from fastcmv.filtering.white_noise.truth import emit_totals
+
+            emit_totals(run)
         else:
             run.take_in = run.path.take_in
             run.path.take_in = address_of(emit_increment, Truth._numba_type_, Worker._numba_type_)

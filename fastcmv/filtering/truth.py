@@ -62,7 +62,7 @@ def _emit_sample(truth: Truth) -> None:
 
 
 @inlined
-def _lend_measure(cloud: Run, truth: Truth) -> None:
+def lend_measure(cloud: Run, truth: Truth) -> None:
     update_measure(cloud)
     copy(truth.particles.scope.values[: cloud.measured], cloud.particles.scope.values)
     for i in range(len(cloud.each_step.passes)):
@@ -79,7 +79,7 @@ def advance_pair(pair: Pair, steps: int) -> int:
         if truth.row == len(truth.data):
             break
         if pair.coupled:
-            _lend_measure(cloud, truth)
+            lend_measure(cloud, truth)
         pair.in_cloud = False
         if truth.sample and not is_between_rows(truth):
             _emit_sample(truth)
