@@ -119,7 +119,7 @@ def test_the_weak_zakai_and_kushner_stratonovich_residuals_shrink_with_the_step(
         for steps in (4, 256)
     )
     assert np.all(fine < coarse / 3)  # like the root of the step, which would give 8
-    assert np.all(fine < 0.02)
+    assert np.all(fine < np.sqrt(0.5 / 256) * np.array([1.0, 0.25]))
 
 
 def test_a_step_on_images_matches_numpy():
@@ -189,6 +189,5 @@ def test_data_that_does_not_fit_the_cells_is_refused():
     ],
 )
 def test_bad_cells_are_refused(make, message):
-    with pytest.raises(ValueError if "Model" not in make.__code__.co_names else fc.ModelError) as e:
+    with pytest.raises(ValueError, match=message):
         make()
-    e.match(message)
