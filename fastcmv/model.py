@@ -3,7 +3,7 @@
 import operator
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import cloudpickle
 import numpy as np
@@ -15,6 +15,9 @@ from fastcmv.errors import ModelError
 from fastcmv.initial import Initial
 from fastcmv.kernels.arrays import Floats
 from fastcmv.measure.term import Term
+
+if TYPE_CHECKING:
+    import fastcmv.filtering.embedding as embedding
 
 _KNOWN = ("t", "x", "m", "p", "c", "y")
 _COEFFICIENTS = ("drift", "diffusion", "common_diffusion", "sensor", "sensor_noise")
@@ -111,6 +114,15 @@ class Model:
         return _restore(
             type(self), vars(self) | {"_params": self._params | _checked_params(params)}
         )
+
+    def compile(self, **options: Any) -> "embedding.CompiledModel":
+        """The step, for your own ``@njit`` loops.
+
+        The options are `run_filter`'s, and ``channels``.
+        """
+        from fastcmv.filtering.embedding import CompiledModel
+
+        return CompiledModel(self, **options)
 
     def has(self, *parts: str) -> bool:
         """Whether any of these was given."""

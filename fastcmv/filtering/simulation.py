@@ -49,6 +49,12 @@ class Simulation:
             self._law = self._law()
         return self._law
 
+    def plot(self, *args: Any, **kwargs: Any) -> Any:
+        """Draw the signal and its observations: see `fastcmv.plot.simulation`."""
+        from fastcmv import plot
+
+        return plot.simulation(self, *args, **kwargs)
+
     def __repr__(self) -> str:
         return (
             f"Simulation({len(self.times)} rows from t = {self.times[0]:g} to {self.times[-1]:g})"

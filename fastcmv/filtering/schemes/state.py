@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fastcmv.errors import ModelError
 from fastcmv.filtering.coefficients import Coefficient
 from fastcmv.filtering.path import Path
 from fastcmv.filtering.path_noise import gap_length, noise_factor
@@ -40,6 +41,7 @@ class SchemePath(Path):
     end_row: int  # of scratch: the sensor where it was last evaluated
 
     # From order 1.5, with a row for each of the schedule's.
+    has_integrals: bool
     areas: Floats2  # J
     # For order 2.
     seen_s: Floats3
@@ -60,7 +62,7 @@ class SchemePath(Path):
         super().load(schedule, particles)
         if self.order <= 1:
             return
-        dz = self._checked_dz(schedule)
+        dz, self.has_integrals = self._checked_dz(schedule), schedule.integrals is not None
         self.areas = np.ascontiguousarray(np.nan_to_num(dz - schedule.data / 2))
         if self.order == 2 and schedule.integrals:
             self.seen_s = np.nan_to_num(schedule.integrals.seen)
@@ -104,8 +106,10 @@ def prepare_scheme(run: SchemeRun) -> None:
     height = path.precision.shape[1]
     for channel in range(path.increment.size):
         path.seen |= not math.isnan(path.increment[channel])
-    if path.order <= 1:
+    if path.order <= 1 or not path.seen:
         return
+    if not path.has_integrals:  # the data was written in after the schedule was loaded
+        raise ModelError("this scheme needs the integrals of observations.coarsen(k)")
     for block in range(len(path.precision)):  # what completing the square in δ leaves over
         areas = path.areas[run.row, block * height :]
         for i in range(height):
@@ -113,7 +117,7 @@ def prepare_scheme(run: SchemeRun) -> None:
                 square = 6 * areas[i] * path.precision[block, i, j] * areas[j]
                 run.log_mass += square
                 run.log_likelihood += square
-    if path.order == 2 and path.seen:
+    if path.order == 2:
         _prepare_bridge(path, run.row)
 
 

@@ -52,8 +52,8 @@ class CellPath(Path):
         steps = np.diff(np.concatenate([[0], np.cumsum(schedule.steps)])[schedule.segments])
         cut = np.flatnonzero(steps > 1)
         cut = cut[~np.isnan(schedule.data[cut]).all(axis=1)]
-        if cut.size and self.holds:
-            self.allow_substeps(particles)
+        if self.holds:
+            super().load(schedule, particles)
         elif cut.size and self.before_move:
             picard = "" if self.common.rows else ', or hold the sensor with scheme="picard"'
             raise ValueError(
@@ -114,6 +114,8 @@ def prepare_cells(run: CellRun) -> None:
     for missing in (False, True):
         path.seen = path.places
         _place(path, missing, run.particles.scope.dt)
+    if path.seen and path.before_move and not (run.closes_gap or path.holds):
+        raise ModelError('with cells, take one step a gap, or use scheme="picard"')
     if run.opens_gap:
         sum_noise_over_gap(run)
         for block in range(len(path.rest)):
