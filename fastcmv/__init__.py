@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fastcmv.cells import Cells
     from fastcmv.cloud import Cloud
     from fastcmv.errors import DegeneracyWarning, FilterError, ModelError
+    from fastcmv.filtering.ensemble import run_many
     from fastcmv.filtering.filter import Filter, run_filter
     from fastcmv.filtering.simulation import Simulation, simulate
     from fastcmv.kernels import sliced_wasserstein, wasserstein_1d, wasserstein_to_distribution

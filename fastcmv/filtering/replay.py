@@ -1,15 +1,35 @@
 """The same data, filtered many times with other seeds and parameters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastcmv.data.inputs import Inputs
+from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.engine import Engine, require_pairing
 from fastcmv.filtering.options import Options
-from fastcmv.filtering.schedule import plan
+from fastcmv.filtering.schedule import Schedule, plan
 from fastcmv.filtering.start import draw_particles
 from fastcmv.kernels.seeds import Stream, stream_key
 from fastcmv.model import Model
 from fastcmv.observations import Observations
+
+
+class Plan(NamedTuple):
+    schedule: Schedule
+    clock: Clock
+
+    @property
+    def layout(self) -> Any:
+        """All that an engine assumes of its data."""
+        clock = self.clock
+        return clock.kind, clock.flat, clock.n_channels, tuple(clock.input_shapes.items())
+
+
+def plan_run(model: Model, observations: Observations, options: Options, inputs: Any) -> Plan:
+    """For a whole run on data that the model can use."""
+    if isinstance(observations, Observations):
+        require_pairing(model, observations)
+    parsed = Inputs.of(inputs)
+    return Plan(*plan(observations, None, dt=options.dt, discrete=model.discrete, inputs=parsed))
 
 
 class Replay:
@@ -21,10 +41,7 @@ class Replay:
     def __init__(
         self, model: Model, observations: Observations, options: Options, inputs: Any = None
     ) -> None:
-        self.schedule, self.clock = plan(
-            observations, None, dt=options.dt, discrete=model.discrete, inputs=Inputs.of(inputs)
-        )
-        require_pairing(model, observations)
+        self.schedule, self.clock = plan_run(model, observations, options, inputs)
         particles = draw_particles(model, options.n_particles, 0)
         self.engine = Engine.of(model, particles, options, self.clock, 0, 0)
 
