@@ -8,7 +8,7 @@ from fastcmv.errors import ModelError
 from fastcmv.filtering.builder import flat_params
 from fastcmv.filtering.engine import Engine
 from fastcmv.filtering.state import Run
-from fastcmv.kernels.arrays import Floats1, Floats2, Floats3, Integers1
+from fastcmv.kernels.arrays import Floats2, Floats3, Integers1
 from fastcmv.kernels.jit import inlined, kernel
 from fastcmv.kernels.rows import copy, fill
 from fastcmv.kernels.seeds import Stream, stream_key

@@ -41,7 +41,7 @@ def run_many(runs: Iterable[Any], *, progress: Progress = "auto") -> list[Result
         _Crew(small, results).run(progress)
     for group in groups:
         for number, model, seed in group.requests * (group.options.n_particles >= least):
-            own = {"model": model, "seed": seed, "progress": progress}
+            own: dict[str, Any] = {"model": model, "seed": seed, "progress": progress}
             with naming_the_run(number):
                 results[number] = run_filter(**group.arguments | own)
     return results

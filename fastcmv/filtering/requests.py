@@ -16,7 +16,8 @@ from fastcmv.model import Model
 _PARAMETERS = inspect.signature(run_filter).parameters
 _DEFAULTS = {name: each.default for name, each in _PARAMETERS.items() if each.default != each.empty}
 _POSITIONAL = tuple(name for name in _PARAMETERS if name not in _DEFAULTS)
-_options_of = operator.itemgetter(*(field.name for field in dataclasses.fields(Options)))
+_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+_options_of = operator.itemgetter(*_OPTIONS)
 
 
 class Request(NamedTuple):
@@ -60,7 +61,8 @@ def read_groups(runs: Iterable[Any]) -> list[Group]:
             given = _arguments(run)
             structure = _structure(given)
             if structure not in structures:
-                structures[structure] = Options.checked(given["model"], *_options_of(given)), {}
+                named = {name: given[name] for name in _OPTIONS}
+                structures[structure] = Options.checked(given["model"], **named), {}
             options, groups = structures[structure]
             data = id(given["observations"]), id(given["inputs"])
             if data not in groups:  # a group keeps alive all that its keys identify
@@ -107,4 +109,4 @@ def _as_key(option: Any) -> Any:
     kind = type(option)
     if hasattr(option, "items"):
         return tuple((name, id(term)) for name, term in option.items())
-    return (kind, option) if kind.__hash__ and kind is not tuple else id(option)
+    return (kind, option) if kind.__hash__ is not None and kind is not tuple else id(option)
