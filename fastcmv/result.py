@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+import fastcmv
 from fastcmv.cloud import Cloud
 from fastcmv.kernels.arrays import Floats
 
@@ -31,6 +32,7 @@ class Result:
     final: Cloud | None  # None in the partial result of a failed run
     seed: int
     index: Any = None  # the user's own labels for the times
+    columns: tuple[str, ...] | None = None  # and for the channels of the data
 
     def __len__(self) -> int:
         return len(self.times)
@@ -57,6 +59,18 @@ class Result:
                 columns[label] = values[:, *at]
         index = pd.Index(self.times, name="t") if self.index is None else self.index
         return pd.DataFrame(columns, index=index)
+
+    def plot(self, *args: Any, **kwargs: Any) -> Any:
+        """The estimate with its band, and the truth or the data; see `plot.estimate`."""
+        return fastcmv.plot.estimate(self, *args, **kwargs)
+
+    def plot_ess(self, *args: Any, **kwargs: Any) -> Any:
+        """The effective sample size; see `plot.ess`."""
+        return fastcmv.plot.ess(self, *args, **kwargs)
+
+    def plot_density(self, *args: Any, **kwargs: Any) -> Any:
+        """The density over time, from recorded quantiles; see `plot.density`."""
+        return fastcmv.plot.density(self, *args, **kwargs)
 
     def __repr__(self) -> str:
         if not len(self):

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from fastcmv.compiler.binding import Bound
 from fastcmv.compiler.frame import Bundle, Scope, Shape, Slot
 from fastcmv.compiler.loops import tile_loop
 from fastcmv.errors import ModelError
 from fastcmv.filtering.assembly import Assembly
 from fastcmv.filtering.driver import step, sweep
+from fastcmv.filtering.jitter import plan_jitter
 from fastcmv.filtering.moves import move_tile
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.resample import resample_tiles
@@ -52,7 +54,7 @@ class Builder:
         leader: "Builder | None" = None,
     ) -> None:
         self.model, self.particles, self.options = model, particles, options
-        self._inputs = Bundle.packed("inputs", inputs)
+        self.inputs = Bundle.packed("inputs", inputs)
         self.params = Bundle.packed("params", {k: np.shape(v) for k, v in model.params.items()})
         self.planner = planner = Planner(particles, self.params, self._example)
         if leader is None:
@@ -66,7 +68,8 @@ class Builder:
         self._each_step, self._sums_state = planner.stage(), planner.sums_whole_state()
         self.mean, self.var = (planner.add_term("", term) for term in (Mean(), Variance()))
         self.records = {k: planner.add_term(f"record[{k!r}]", v) for k, v in options.record.items()}
-        self._each_row = planner.stage()
+        self._each_row, self.reported = planner.stage(), planner.values - self.measured
+        self._jitter = [plan_jitter(planner, options.jitter)] if options.jitter else []
 
     def _example(self, slot: Slot) -> Any:
         """Plausible values for the one call that finds the shape of an array."""
@@ -81,7 +84,7 @@ class Builder:
             "x": Slot("x", self.particles.shape),
             "m": Bundle.of(self.planner.measure),
             "p": self.params,
-            "c": self._inputs,
+            "c": self.inputs,
             "y": Slot("latest", observed),
         }
         return Parts(self.model, known, self._example)
@@ -102,7 +105,7 @@ class Builder:
     def run(self, kind: str, observed: Shape, run_class: type[Run]) -> Run:
         """For data of this kind, in which one observation has the shape ``observed``."""
         model, particles, parts = self.model, self.particles, self.parts(observed)
-        channels = math.prod(observed)
+        channels, self._parts = math.prod(observed), parts
         assembly = Assembly(model, parts, particles.tile_size, self.options.scheme)
         run = run_class(
             step=address_of(step, _RUN),
@@ -121,10 +124,15 @@ class Builder:
             sums_state=self._sums_state and len(self._each_step.passes) == 0,
             separate=model.names("log_density", "m"),
             reset=self._reset(),
+            after_resampling=self._jitter,
         )
         run.motion.coefficients = assembly.coefficients_loop()
         self._allocate(run, assembly, channels)
         return run
+
+    def functions(self) -> list[Bound]:
+        """All that `run` and the terms have compiled."""
+        return [*getattr(self.planner, "bound", []), *getattr(self._parts, "bound", [])]
 
     def _reset(self) -> Any:
         d, reset = self.particles.components, np.array(self.model.reset, np.int64)

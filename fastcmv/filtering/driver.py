@@ -1,6 +1,7 @@
 """The step, and the loop that walks a schedule. Neither knows any model."""
 
 import math
+from typing import Any
 
 from fastcmv.errors import FilterError
 from fastcmv.filtering.coefficients import refresh
@@ -13,6 +14,12 @@ from fastcmv.kernels.threads import share, spread
 from fastcmv.measure.particles import focus
 
 _DRIFTED = 64.0  # log-weights are brought back to zero from this far, to keep their precision
+
+
+@inlined
+def run_tasks(tasks: Any) -> None:
+    for i in range(len(tasks)):
+        call(tasks[i].procedure, tasks[i])
 
 
 @kernel
@@ -58,9 +65,7 @@ def sweep(run: Run) -> None:
     moments = values[run.measured : run.measured + 2 * particles.x.shape[1] * ends_row]
     if not all_finite(moments):
         raise FilterError("a state turned NaN or infinite")
-    for i in range(len(run.stage.passes)):
-        task = run.stage.passes[i]
-        call(task.procedure, task)
+    run_tasks(run.stage.passes)
     if not all_finite(values[: run.measured]):
         raise FilterError("a measure term turned NaN or infinite")
 
@@ -120,11 +125,10 @@ def _finish_row(run: Run) -> None:
     for channel in range(scope.latest.size):
         if not math.isnan(run.levels[row, channel]):
             scope.latest[channel] = run.levels[row, channel]
-    for i in range(len(run.at_row)):
-        task = run.at_row[i]
-        call(task.procedure, task)
+    run_tasks(run.at_row)
     if resamples:
         call(run.resample, run)
+        run_tasks(run.after_resampling)
     if run.reset.size:
         spread(_reset, particles.threads, (run,))
     run.stale = resamples or run.reset.size > 0

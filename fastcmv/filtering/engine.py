@@ -18,10 +18,11 @@ from fastcmv.filtering.driver import advance
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.progress import Progress, in_slices
 from fastcmv.filtering.schedule import Schedule
-from fastcmv.filtering.start import set_log_weights
+from fastcmv.filtering.start import draw_particles, set_log_weights
 from fastcmv.filtering.state import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES, Run
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.seeds import Stream, stream_key
 from fastcmv.kernels.threads import team
 from fastcmv.measure.particles import Particles
 from fastcmv.model import Model
@@ -40,6 +41,7 @@ class Snapshot(NamedTuple):
     step: int = 0
     row: int = 0
     latest: Floats | None = None
+    dt: float = 0.0  # of the last step
 
     @classmethod
     def of(cls, particles: Particles, *, copy: bool) -> "Snapshot":
@@ -85,6 +87,7 @@ class Engine:
         run_class: type[Run] = Run,
     ) -> None:
         self.builder, self.seed = builder, seed
+        self.columns: tuple[str, ...] | None = None
         self.run = builder.run(kind, observed, run_class)
         self.particles, self.scope = self.run.particles, self.run.particles.scope
         self.scope.key, self.run.stale = key, True
@@ -95,18 +98,28 @@ class Engine:
     ) -> "Engine":
         """For the data that ``clock`` has seen."""
         builder = Builder(model, particles, options, clock.input_shapes)
-        return cls(builder, clock.kind, () if clock.flat else (clock.n_channels,), key, seed)
+        engine = cls(builder, clock.kind, () if clock.flat else (clock.n_channels,), key, seed)
+        engine.columns = clock.columns
+        return engine
 
     def set_params(self, model: Model) -> None:
         """Take the values of a model that differs in nothing else."""
         self.scope.params[:] = flat_params(model)
         self.builder.model, self.run.stale = model, True
 
+    def restart(self, model: Model, seed: int) -> None:
+        """Begin again from the initial law. ``model`` may differ in its values only."""
+        self.seed, self.scope.key = seed, stream_key(seed, Stream.FILTER)
+        self.particles.equal = False  # a failed run may have left anything there
+        draw_particles(model, self.particles.n, self.scope.key, self.particles)
+        self.set_params(model)
+        self.set_counters()
+
     def snapshot(self, *, copy: bool) -> Snapshot:
         run, scope = self.run, self.scope
         cloud = Snapshot.of(self.particles, copy=copy)[:3]
         sums = run.log_mass, run.log_likelihood
-        return Snapshot(*cloud, *sums, scope.step, scope.row, scope.latest.copy())
+        return Snapshot(*cloud, *sums, scope.step, scope.row, scope.latest.copy(), scope.dt)
 
     def restore(self, snapshot: Snapshot) -> None:
         snapshot.put_into(self.particles)
@@ -119,11 +132,12 @@ class Engine:
         step: int = 0,
         row: int = 0,
         latest: Floats | None = None,
+        dt: float = 0.0,
     ) -> None:
         """By default, to those of a new run."""
         run, scope = self.run, self.scope
         run.log_mass, run.log_likelihood, run.stale = log_mass, log_likelihood, True
-        scope.step, scope.row = step, row
+        scope.step, scope.row, scope.dt = step, row, dt
         scope.latest[:] = 0.0 if latest is None else latest
 
     def load(self, schedule: Schedule) -> None:
@@ -132,7 +146,7 @@ class Engine:
         run.edges, run.steps, run.segments = schedule.edges, schedule.steps, schedule.segments
         run.row = run.segment = run.substep = 0
         self.scope.now, self._log_likelihood_before = schedule.edges[0], run.log_likelihood
-        lines = VALUES + self.scope.values.size - run.measured
+        lines = VALUES + self.builder.reported
         with room_for(lines * rows, f"a result of {rows} rows"):
             run.table = np.empty((lines, rows))
         run.path.load(schedule, self.particles)
@@ -141,15 +155,23 @@ class Engine:
         self, progress: Progress, loop: Callable[[int], int] | None = None, *, threaded: bool = True
     ) -> None:
         """Go through the schedule by ``loop(steps)``, which is by default the driver's own."""
-        particles, before = self.particles, self.scope.step
+        before = self.scope.step
 
         def status() -> tuple[int, int]:
             return self.scope.step - before, int(self.schedule.steps.sum())
 
-        with team(particles.n * particles.components * threaded) as threads, self.explaining():
+        with self.threads(threaded), self.explaining():
+            in_slices(loop or functools.partial(advance, self.run), status, progress)
+
+    @contextlib.contextmanager
+    def threads(self, wanted: bool = True) -> Iterator[None]:
+        """Let the steps use as many threads as their work is worth."""
+        particles = self.particles
+        work = particles.components * getattr(self.builder.planner, "work_per_particle", 1)
+        with team(particles.n * work * wanted) as threads:
             particles.threads = min(threads, len(particles.workers))
             try:
-                in_slices(loop or functools.partial(advance, self.run), status, progress)
+                yield
             finally:
                 particles.threads = 1
 
@@ -190,4 +212,5 @@ class Engine:
             final=final,
             seed=self.seed,
             index=None if schedule.index is None else schedule.index[:rows],
+            columns=self.columns,
         )

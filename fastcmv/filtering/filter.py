@@ -1,16 +1,24 @@
 """The filter: whole, or a piece of data at a time."""
 
+import os
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+
+import fastcmv
 from fastcmv.cloud import Cloud
 from fastcmv.data.inputs import Inputs
+from fastcmv.errors import ModelError
+from fastcmv.filtering import checkpoint, identity
+from fastcmv.filtering.checkpoint import Checkpoint
 from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.engine import Engine, Snapshot, require_pairing
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.progress import Progress, check_progress
-from fastcmv.filtering.schedule import Schedule, plan
+from fastcmv.filtering.schedule import Schedule, blank, plan
 from fastcmv.filtering.start import draw_particles
 from fastcmv.kernels.seeds import Stream, settle_seed, stream_key
 from fastcmv.measure.particles import Particles
@@ -41,15 +49,20 @@ class Filter:
         ess_threshold: float = 0.5,
         record: Mapping[str, Term] | None = None,
         scheme: str = "euler",
+        jitter: float | bool = False,
         progress: Progress = "auto",
     ) -> None:
-        check_progress(progress)
-        self._options = Options.checked(
-            model, n_particles, dt, resample, ess_threshold, record, scheme
+        options = Options.checked(
+            model, n_particles, dt, resample, ess_threshold, record, scheme, jitter
         )
-        self._model, self._progress, self._seed = model, progress, settle_seed(seed)
-        self._key = stream_key(self._seed, Stream.FILTER)
-        self._particles = draw_particles(model, self._options.n_particles, self._key)
+        self._begin(model, options, settle_seed(seed), progress)
+        self._particles = draw_particles(model, options.n_particles, self._key)
+
+    def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
+        check_progress(progress)
+        self._model, self._options, self._progress = model, options, progress
+        self._seed, self._key = seed, stream_key(seed, Stream.FILTER)
+        self._first_params = dict(model.params)
         self._clock: Clock | None = None
         self._engine: Engine | None = None
         self._snapshot: Snapshot | None = None
@@ -97,6 +110,101 @@ class Filter:
         self._clock, self._snapshot = clock, snapshot
         return result
 
+    def set_params(self, /, **params: Any) -> None:
+        """Use these values from the next update on. Nothing is compiled again."""
+        model = self._model.with_params(**params)
+        for name in params:
+            old, new = np.shape(self._model.params[name]), np.shape(model.params[name])
+            if old != new:
+                raise ModelError(f"params[{name!r}] must keep its shape {old}, but has {new}")
+        self._model = model
+        if self._engine is not None:
+            self._engine.set_params(model)
+
+    def forecast(
+        self,
+        times: Any,
+        *,
+        quantiles: Any = (0.05, 0.5, 0.95),
+        dt: float | None = None,
+        inputs: Any = None,
+    ) -> Result:
+        """The law of the state at later ``times``, given the data so far. The filter is unchanged.
+
+        ``records["quantiles"]`` has the ``quantiles``, unless that is None. The longest step is
+        ``dt``: by default the filter's own, or on a path without one the length of its last step.
+        """
+        if self._clock is None:
+            raise ValueError("a forecast starts from the last observation: call update first")
+        snapshot, options, discrete = self._kept(), self._options, self._model.discrete
+        dt = (options.dt or (None if discrete else snapshot.dt)) if dt is None else dt
+        if dt == 0 and not snapshot.step:
+            raise ValueError("a forecast needs dt=, since the filter has taken no step yet")
+        record = dict(options.record)
+        if quantiles is not None:
+            record["quantiles"] = fastcmv.Quantile(quantiles)
+        options = Options.checked(self._model, options.n_particles, dt, None, record=record)
+        schedule, clock = plan(
+            blank(self._clock, times),
+            self._clock,
+            dt=dt,
+            discrete=discrete,
+            inputs=Inputs.of(inputs),
+        )
+        particles = Particles(options.n_particles, self._particles.shape)
+        snapshot.put_into(particles)
+        key = stream_key(self._seed, Stream.FORECAST)
+        engine = Engine.of(self._model, particles, options, clock, key, self._seed)
+        engine.restore(snapshot)
+        engine.load(schedule)
+        engine.walk(self._progress)
+        return engine.result(engine.snapshot(copy=False).cloud())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. The file is replaced whole or not at all."""
+        options: dict[str, Any] = vars(self._options) | {"seed": self._seed}
+        records = list(options.pop("record"))
+        model, params = self._description(), dict(self._model.params)
+        state = self._clock, self._kept()
+        checkpoint.write(
+            path, Checkpoint(options, records, model, self._first_params, params, *state)
+        )
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        model: Model,
+        *,
+        record: Mapping[str, Term] | None = None,
+        progress: Progress = "auto",
+    ) -> Self:
+        """Go on from a checkpoint, with the same bits as if never stopped.
+
+        A file holds no code, so give the same ``model``, and any ``record`` again. Parameters that
+        `set_params` changed come back as they were when saved.
+        """
+        saved, live = checkpoint.read(path), cls.__new__(cls)
+        seed = saved.options.pop("seed")
+        live._begin(model, Options.checked(model, **saved.options, record=record), seed, progress)
+        identity.require_same(saved.model, identity.describe(model, ()), path)
+        identity.require_params(model.params, [saved.params, saved.first_params], path)
+        live._model, live._first_params = model.with_params(**saved.params), saved.first_params
+        live._rewind(saved.snapshot)
+        live._clock, live._snapshot = saved.clock, saved.snapshot
+        if saved.clock is not None:
+            live._engine = live._build(saved.clock)
+            identity.require_same(saved.model, live._description(), path)
+            live._engine.restore(saved.snapshot)
+        if record is None and saved.records:
+            warnings.warn(f"give record= again to go on recording {saved.records}", stacklevel=2)
+        return live
+
+    def _description(self) -> dict[str, Any]:
+        return identity.describe(
+            self._model, self._engine.builder.functions() if self._engine else ()
+        )
+
     def _plan(self, observations: Observations, inputs: Any) -> tuple[Schedule, Clock]:
         if self._clock is None and isinstance(observations, Observations):
             require_pairing(self._model, observations)
@@ -138,6 +246,7 @@ def run_filter(
     ess_threshold: float = 0.5,
     record: Mapping[str, Term] | None = None,
     scheme: str = "euler",
+    jitter: float | bool = False,
     inputs: Any = None,
     progress: Progress = "auto",
 ) -> Result:
@@ -151,6 +260,10 @@ def run_filter(
         resample: "systematic", "stratified", "multinomial", "residual", or None for never.
         ess_threshold: resample when the effective sample size falls below this share of N.
         record: names to terms, whose values at each time go to ``result.records``.
+        scheme: how a path's gaps are weighed; see docs/schemes.md.
+        jitter: after resampling, spread the copies by a Gaussian kernel of this bandwidth (0 to 1,
+            or True for a default) that keeps the mean and covariance. For nearly deterministic
+            dynamics.
         inputs: controls and covariates, which the model's functions read as ``c``.
         progress: "auto" shows a bar on long runs at a terminal or in a notebook.
     """
@@ -163,6 +276,7 @@ def run_filter(
         ess_threshold=ess_threshold,
         record=record,
         scheme=scheme,
+        jitter=jitter,
         progress=progress,
     )
     return live._run(*live._plan(observations, inputs), copy=False)[0]

@@ -20,6 +20,7 @@ class Options:
     ess_threshold: float
     record: Mapping[str, Term]
     scheme: str = "euler"
+    jitter: float | bool = False
 
     @classmethod
     def checked(
@@ -31,6 +32,7 @@ class Options:
         ess_threshold: Any = 0.5,
         record: Any = None,
         scheme: Any = "euler",
+        jitter: Any = False,
     ) -> "Options":
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
@@ -41,8 +43,14 @@ class Options:
             raise ValueError(f"ess_threshold is a share of the particles, 0 to 1, not {threshold}")
         if dt is not None:
             dt = longest_step(dt, "path", model.discrete)
+        if not isinstance(jitter, bool):
+            jitter = jitter is not None and as_float(jitter, "jitter")
+            if not 0 <= jitter <= 1:
+                raise ValueError(f"jitter must be True, or a bandwidth from 0 to 1, not {jitter}")
+        if jitter and resample is None:
+            raise ValueError("jitter follows resampling, so it needs a resample method")
         n = whole_number(n_particles, "n_particles")
-        return cls(n, dt, resample, threshold, checked_terms("record", record), scheme)
+        return cls(n, dt, resample, threshold, checked_terms("record", record), scheme, jitter)
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

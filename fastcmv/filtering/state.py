@@ -48,6 +48,7 @@ class Run(Struct):
     least_ess: float
     ancestors: Integers1  # of the last resampling; empty unless wanted
     at_row: list[Task]  # these watch each row, before any resampling
+    after_resampling: list[Task]
 
     # The schedule, as in `Schedule`, and the results.
     data: Floats2

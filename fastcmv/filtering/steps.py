@@ -80,7 +80,7 @@ def _require_within_limit(total: float, dt: float) -> None:
 
 
 @inlined
-def _steps(start: float, end: float, dt: float, precision: float) -> tuple[float, bool]:
+def steps_in(start: float, end: float, dt: float, precision: float) -> tuple[float, bool]:
     """The steps in a gap, as a float so as not to overflow, and whether ``dt`` divides it."""
     ratio = (end - start) / dt
     nearest = np.rint(ratio)
@@ -94,7 +94,7 @@ def _steps(start: float, end: float, dt: float, precision: float) -> tuple[float
 def _count(starts: Floats, ends: Floats, dt: float, precision: float, steps: Integers) -> float:
     total = 0.0
     for i in range(len(steps)):
-        count = _steps(starts[i], ends[i], dt, precision)[0] if ends[i] > starts[i] else 0.0
+        count = steps_in(starts[i], ends[i], dt, precision)[0] if ends[i] > starts[i] else 0.0
         steps[i] = min(count, MAX_STEPS)
         total += count
     return total
@@ -116,7 +116,7 @@ def _cut(
     edges[0], segments[0] = start, 0
     for row in range(len(times)):
         if times[row] != start:
-            count, whole = _steps(start, times[row], dt, precision)
+            count, whole = steps_in(start, times[row], dt, precision)
             total += count
             if discrete and not whole:
                 return row, used, total

@@ -14,6 +14,7 @@ class Stream(enum.IntEnum):
     TRUTH = 1
     LAW = 2
     KERNEL = 3
+    FORECAST = 4
 
 
 def settle_seed(seed: int | None) -> int:

@@ -1,0 +1,55 @@
+"""What asv tracks: every workload of bench.py, the engine by size, and starting up."""
+
+import numba
+
+from .workloads import Unavailable, comparisons, engine
+
+THREADS = sorted({1, numba.config.NUMBA_NUM_THREADS})
+
+
+class Workloads:
+    params = (list(comparisons()), THREADS)
+    param_names = ("workload", "threads")
+    timeout = 600
+
+    def setup(self, name, threads):
+        numba.set_num_threads(threads)
+        try:
+            self.job = comparisons()[name].ours()
+        except Unavailable as reason:
+            raise NotImplementedError from reason  # asv's word for "skip"
+        self.job()
+
+    def time_job(self, name, threads):
+        self.job()
+
+    def peakmem_job(self, name, threads):
+        self.job()
+
+
+class Sizes:
+    params = (["linear", "kuramoto"], [10, 10**3, 10**5, 10**7], THREADS)
+    param_names = ("model", "particles", "threads")
+    timeout = 300
+
+    def setup(self, name, n, threads):
+        engine.ours(name, 10**4, threads)()
+        self.job = engine.ours(name, n, threads)
+
+    def time_run_filter(self, name, n, threads):
+        self.job()
+
+    def peakmem_run_filter(self, name, n, threads):
+        self.job()
+
+
+def timeraw_import():
+    return "import fastcmv"
+
+
+def timeraw_first_result():
+    return """
+    import fastcmv as fc
+    model = fc.Model(drift=lambda x: -x, diffusion=1.0, sensor=lambda x: x, initial=0.0)
+    fc.run_filter(model, fc.Observations.from_increments([0.1, 0.2], dt=0.1), 1000)
+    """
