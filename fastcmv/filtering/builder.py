@@ -132,7 +132,7 @@ class Builder:
 
     def functions(self) -> list[Bound]:
         """All that `run` and the terms have compiled."""
-        return [*getattr(self.planner, "bound", []), *getattr(self._parts, "bound", [])]
+        return [*getattr(self.planner, "bound", []), *self._parts.bound]
 
     def _reset(self) -> Any:
         d, reset = self.particles.components, np.array(self.model.reset, np.int64)

@@ -167,7 +167,8 @@ class Engine:
     def threads(self, wanted: bool = True) -> Iterator[None]:
         """Let the steps use as many threads as their work is worth."""
         particles = self.particles
-        work = particles.components * getattr(self.builder.planner, "work_per_particle", 1)
+        work = particles.components + self.run.path.cost
+        work += getattr(self.builder.planner, "work_per_particle", 1) - 1
         with team(particles.n * work * wanted) as threads:
             particles.threads = min(threads, len(particles.workers))
             try:

@@ -260,7 +260,7 @@ def run_filter(
         resample: "systematic", "stratified", "multinomial", "residual", or None for never.
         ess_threshold: resample when the effective sample size falls below this share of N.
         record: names to terms, whose values at each time go to ``result.records``.
-        scheme: how a path's gaps are weighed; see docs/schemes.md.
+        scheme: how a path is weighed: "euler", "picard", "trapezoid", "order1.5" or "order2".
         jitter: after resampling, spread the copies by a Gaussian kernel of this bandwidth (0 to 1,
             or True for a default) that keeps the mean and covariance. For nearly deterministic
             dynamics.

@@ -30,6 +30,8 @@ def describe(model: Model, functions: Iterable[Bound]) -> dict[str, Any]:
     for name, part in model.parts.items():
         if isinstance(part, np.ndarray):
             description[name] = _condensed(part)
+    if model.cells is not None:
+        description["the cells"] = _condensed(model.cells.points) + _condensed(model.cells.masses)
     for name, term in model.measure.items():
         for setting, value in vars(term).items():
             if isinstance(value, int | float | np.ndarray) and not setting.startswith("_"):
