@@ -45,6 +45,8 @@ def draw(model, truth, result):
     error.semilogy(result.times, np.sqrt(result.var.sum(axis=1)), label="the filter's own")
     error.set(title="Distance from the source", xlabel="t")
     error.legend()
+    for ax in (frame, track):
+        ax.locator_params(nbins=4)
     return figure
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import Comparison
 
-SIDE, FRAMES, DT, PEAK, SHARPNESS, SPREAD = 64, 10, 0.01, 10.0, 25.0, 0.15
+SIDE, FRAMES, DT, PEAK, SHARPNESS, SPREAD = 64, 10, 0.01, 40.0, 25.0, 0.15
 AXIS, MASS = (np.arange(SIDE) + 0.5) * 2 / SIDE - 1, (2 / SIDE) ** 2
 BLOCK = 16  # particles at a time, so that NumPy's one work array stays in the cache
 
@@ -23,7 +23,7 @@ def exponential(square):
 
 
 def frames(profile):
-    signal = PEAK * profile(SHARPNESS * ((AXIS[:, None] - 0.1) ** 2 + AXIS**2)) * MASS * DT
+    signal = PEAK * profile(SHARPNESS * ((AXIS[:, None] - 0.2) ** 2 + AXIS**2)) * MASS * DT
     noise = np.random.default_rng(0).normal(0, np.sqrt(MASS * DT), (FRAMES, SIDE, SIDE))
     return signal + noise
 
