@@ -5,6 +5,12 @@ from typing import TYPE_CHECKING
 from fastcmv.kernels.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    pass
+    from fastcmv.studies.advice import Advice, advise
+    from fastcmv.studies.convergence import (
+        convergence_in_both,
+        convergence_in_particles,
+        convergence_in_step,
+    )
+    from fastcmv.studies.table import Convergence, Slope, fit_slope
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)
