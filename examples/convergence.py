@@ -21,11 +21,11 @@ def main(arguments=None):
         fc.simulate(model, 1.0, 1 / STEPS, n_particles=1000, seed=seed).observations
         for seed in range(given.paths)
     ]
-    options = {"exact": lambda data: {"mean": model.exact(data).mean}, "seed": 1, "n_times": 17}
+    exact = {"exact": lambda data: {"mean": model.exact(data).mean}}
     steps = 1 / np.array([4, 8, 16, 32, 64])
-    in_n = fc.studies.convergence_in_particles(model, paths, [16, 64, 256, 1024], **options)
+    in_n = fc.studies.convergence_in_particles(model, paths, [16, 64, 256, 1024], seed=1)
     in_dt = fc.studies.convergence_in_step(model, paths, 256, steps, seed=1)
-    in_both = fc.studies.convergence_in_both(model, paths, [8, 16, 32, 64, 128], **options)
+    in_both = fc.studies.convergence_in_both(model, paths, [8, 16, 32, 64, 128], seed=1, **exact)
     advice = fc.studies.advise(model, paths[0].coarsen(64), given.accuracy, seed=1)
     print(in_n, in_dt, in_both, sep="\n\n", end="\n\n")
     print(f"For eight increments and an error of {given.accuracy} in the mean:\n{advice}")
@@ -37,10 +37,10 @@ def main(arguments=None):
     in_dt.plot(axes[0, 1], reference=2).set_title("Step, with additive noise")
     in_both.plot(axes[1, 0]).set_title("Both: dt = T / N")
     ax, times, history = axes[1, 1], in_n.times[1:], in_n.history
-    for n, w1, bound in zip(in_n.n_particles, history["w1"], history["bound"], strict=True):
-        (line,) = ax.semilogy(times, w1[1:], label=f"N = {n}")
-        ax.semilogy(times, bound[1:], ":", color=line.get_color())
-    ax.set(title="W1 to the twins, and its bound (dotted)", xlabel="t")
+    for n, law, twins in zip(in_n.n_particles, history["w1_to_law"], history["w1"], strict=True):
+        (line,) = ax.semilogy(times, law[1:], label=f"N = {n}")
+        ax.semilogy(times, twins[1:], ":", color=line.get_color())
+    ax.set(title="W1 to the law, and to the twins (dotted)", xlabel="t")
     ax.legend()
     if given.save:
         figure.savefig(given.save)

@@ -84,7 +84,7 @@ def _begin(batch: Batch) -> None:
     copy(scope.params, batch.params[at])
     fill(scope.latest, 0.0)
     scope.key, scope.now, run.stale = batch.keys[at], run.edges[0], True
-    run.log_mass = run.log_likelihood = 0.0
+    run.log_mass = run.log_likelihood = scope.dt = 0.0
     run.row = run.segment = run.substep = scope.step = scope.row = 0
 
 

@@ -8,7 +8,6 @@ from fastcmv.filtering.engine import Engine, require_pairing
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.schedule import Schedule, plan
 from fastcmv.filtering.start import draw_particles
-from fastcmv.kernels.seeds import Stream, stream_key
 from fastcmv.model import Model
 from fastcmv.observations import Observations
 
@@ -20,8 +19,8 @@ class Plan(NamedTuple):
     @property
     def layout(self) -> Any:
         """All that an engine assumes of its data."""
-        clock = self.clock
-        return clock.kind, clock.flat, clock.n_channels, tuple(clock.input_shapes.items())
+        clock, inputs = self.clock, tuple(self.clock.input_shapes.items())
+        return clock.kind, clock.flat, clock.n_channels, clock.columns, inputs
 
 
 def plan_run(model: Model, observations: Observations, options: Options, inputs: Any) -> Plan:
@@ -47,11 +46,6 @@ class Replay:
 
     def start(self, model: Model, seed: int) -> Engine:
         """The engine at the first row, ready to `walk`. ``model`` may differ in its values only."""
-        engine = self.engine
-        engine.seed, engine.scope.key = seed, stream_key(seed, Stream.FILTER)
-        engine.particles.equal = False  # a failed run may have left anything there
-        draw_particles(model, engine.particles.n, engine.scope.key, engine.particles)
-        engine.set_params(model)
-        engine.set_counters()
-        engine.load(self.schedule)
-        return engine
+        self.engine.restart(model, seed)
+        self.engine.load(self.schedule)
+        return self.engine

@@ -119,11 +119,15 @@ class Coupling:
         last = (len(times) - 1) // stride
         stops = stride * np.unique(np.linspace(last, 0, self._settings.n_times).round().astype(int))
         looks: list[list[Numbers]] = []
+        scope = self._members[0][1][0].scope
 
         def loop(steps: int) -> int:
-            self._lockstep.rows = stops[len(looks)] + 1
-            if not self._advance(steps):
+            while steps > 0 and len(looks) < len(stops):
+                self._lockstep.rows, before = stops[len(looks)] + 1, scope.step
+                if self._advance(steps):
+                    break
                 looks.append(self._look())
+                steps -= 1 + scope.step - before
             return len(stops) - len(looks)
 
         self._walk(loop)
@@ -149,7 +153,7 @@ class Coupling:
 
     def _advance(self, steps: int) -> int:
         try:
-            return advance_lockstep(self._lockstep, min(steps, 2**20))
+            return advance_lockstep(self._lockstep, steps)
         except Exception:
             moving = (engines[each.moving - 1] for each, engines in self._members if each.moving)
             engine = next(moving, self._leader)

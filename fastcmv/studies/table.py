@@ -115,6 +115,9 @@ class Convergence:
         ax.plot(x, line, "--", color=bars[0].get_color(), lw=1, label=f"reference slope {slope:g}")
         ax.set(xscale="log", yscale="log", ylabel=f"squared {column.replace('_', ' ')}")
         ax.set_xlabel("step" if self.varied == "dt" else "particles")
+        ax.tick_params(which="minor", labelbottom=False)
+        if len(x) <= 8:
+            ax.set_xticks(x, [f"{each:.3g}" if each < 1000 else f"{each:,.0f}" for each in x])
         ax.legend()
         return ax
 

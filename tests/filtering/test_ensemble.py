@@ -53,7 +53,7 @@ def test_runs_that_differ_in_anything_have_the_bits_of_run_filter():
         for options in (
             {"n_particles": 100},
             {"n_particles": 100, "resample": None, "record": record},
-            {"n_particles": 1500, "dt": 0.04, "ess_threshold": 1},
+            {"n_particles": 1500, "dt": 0.04, "ess_threshold": 1, "jitter": True},
         )
     ]
     runs += [sampled(n, seed) for seed in range(12) for n in (7, 600)]
