@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from fastcmv.filtering.filter import Filter, run_filter
     from fastcmv.filtering.simulation import Simulation, simulate
     from fastcmv.inference.checks import innovations, standard_errors
+    from fastcmv.inference.fitting import Fit, fit
+    from fastcmv.inference.posterior import Posterior, sample_posterior
     from fastcmv.kernels import sliced_wasserstein, wasserstein_1d, wasserstein_to_distribution
     from fastcmv.measure.moments import Covariance, Mean, Variance
     from fastcmv.model import Model

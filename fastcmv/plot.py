@@ -33,6 +33,13 @@ def axes(ax: "Axes | None" = None) -> "Axes":
     return plt.subplots(figsize=(8, 4), layout="constrained")[1]
 
 
+def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """The user's style over the defaults, which matplotlib would refuse under two names."""
+    if "linewidth" in style:
+        defaults.pop("lw", None)
+    return defaults | style
+
+
 def time_axis(rows: Any) -> Any:
     """The user's own times of a result or of observations, in a form that matplotlib takes."""
     index = getattr(rows, "index", None)
@@ -79,7 +86,7 @@ def estimate(
     columns = getattr(result, "columns", None) or ()
     given = f" given {', '.join(map(str, columns))}" if 0 < len(columns) <= 3 else ""
     label = f"mean ± {width:g} sd{given}"
-    ax = band(ax, time_axis(result), mean, np.sqrt(var), width, **({"label": label} | style))
+    ax = band(ax, time_axis(result), mean, np.sqrt(var), width, **styled(style, label=label))
     if true is not None:
         ax.plot(*true, color="black", lw=1, label="truth")
     if seen is not None:
@@ -90,7 +97,7 @@ def estimate(
 def ess(result: Result, ax: "Axes | None" = None, **style: Any) -> "Axes":
     """The effective sample size over time, with a mark where the cloud was resampled."""
     ax, times, at = axes(ax), time_axis(result), result.resampled
-    (line,) = ax.plot(times, result.ess, **({"lw": 1} | style))
+    (line,) = ax.plot(times, result.ess, **styled(style, lw=1))
     if at.any():
         ax.plot(times[at], result.ess[at], "v", ms=4, color=line.get_color(), label="resampled")
     ax.update_datalim([(0, 0)], updatex=False)
@@ -127,7 +134,7 @@ def density(
     heights = np.diff(below).T / np.diff(edges)[:, None]
     top = np.quantile(heights.max(axis=0), 0.9)  # a point mass at the start would hide the rest
     scale = {} if {"norm", "vmin", "vmax"} & style.keys() else {"norm": PowerNorm(0.6, 0, top)}
-    style = {"cmap": "Blues", "shading": "nearest", "rasterized": True, **scale} | style
+    style = styled(style, cmap="Blues", shading="nearest", rasterized=True, **scale)
     ax = axes(ax)
     ax.pcolormesh(time_axis(result)[::stride], (edges[1:] + edges[:-1]) / 2, heights, **style)
     return _label(ax, result, "x")
@@ -155,11 +162,11 @@ def cloud(
     ax, bins = axes(ax), bins or int(np.clip(2 * cloud.ess ** (1 / 3), 10, 200))
     if len(chosen) == 1:
         histogram = np.histogram(values[0], bins, weights=weights, density=True)
-        ax.stairs(*histogram, **({"fill": True, "alpha": 0.7} | style))
+        ax.stairs(*histogram, **styled(style, fill=True, alpha=0.7))
     elif len(weights) <= _MOST_DOTS:
-        ax.scatter(*values, **({"s": 20 * weights / weights.max(), "alpha": 0.6, "lw": 0} | style))
+        ax.scatter(*values, **styled(style, s=20 * weights / weights.max(), alpha=0.6, lw=0))
     else:
-        style = {"cmap": "Blues", "rasterized": True} | style
+        style = styled(style, cmap="Blues", rasterized=True)
         ax.hist2d(*values, bins=bins, weights=weights, density=True, **style)
     ax.set(xlabel=names[0], ylabel=[*names, "density"][1])
     return ax
@@ -178,7 +185,7 @@ def simulation(
     if channel is None:
         channel = min(component, data.n_channels - 1)
     seen, ax = _column(data.values, channel, "channel"), axes(ax)
-    ax.plot(simulation.times, signal, **({"label": "truth"} | style))
+    ax.plot(simulation.times, signal, **styled(style, label="truth"))
     if data.kind == "samples":
         _dots(ax, data.times, seen, "data")
     else:
@@ -212,6 +219,7 @@ def _truth(result: Any, truth: Any, component: int) -> tuple[Any, Floats]:
 
 
 def _data(result: Any, data: Any, component: int, channel: Any) -> tuple[Any, Floats, str]:
+    names: Any
     if isinstance(data, Observations):
         times, values, names = time_axis(data), data.rows, data.columns
         if data.increments is not None:
@@ -256,6 +264,10 @@ def _recorded_quantiles(result: Result, name: str | None) -> Floats:
 
 
 def _label(ax: "Axes", rows: Any, ylabel: str) -> "Axes":
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    if isinstance(ticks := ax.xaxis.get_major_locator(), AutoDateLocator):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ticks, ticks.tz))
     name = getattr(getattr(rows, "index", None), "name", None)
     ax.set(xlabel=name or ("t" if time_axis(rows) is rows.times else ""), ylabel=ylabel)
     if ax.get_legend_handles_labels()[0]:
