@@ -167,7 +167,7 @@ def cloud(
         ax.scatter(*values, **styled(style, s=20 * weights / weights.max(), alpha=0.6, lw=0))
     else:
         style = styled(style, cmap="Blues", rasterized=True)
-        ax.hist2d(*values, bins=bins, weights=weights, density=True, **style)
+        ax.hist2d(values[0], values[1], bins, weights=weights, density=True, **style)
     ax.set(xlabel=names[0], ylabel=[*names, "density"][1])
     return ax
 
