@@ -16,7 +16,12 @@ if TYPE_CHECKING:
     from fastcmv.inference.fitting import Fit, fit
     from fastcmv.inference.posterior import Posterior, sample_posterior
     from fastcmv.kernels import sliced_wasserstein, wasserstein_1d, wasserstein_to_distribution
+    from fastcmv.measure.conditional import ConditionalMean
+    from fastcmv.measure.convolution import Convolution
+    from fastcmv.measure.functional import Functional
+    from fastcmv.measure.interaction import Interaction
     from fastcmv.measure.moments import Covariance, Mean, Variance
+    from fastcmv.measure.order import Quantile, Rank, Wasserstein
     from fastcmv.model import Model
     from fastcmv.observations import Observations
     from fastcmv.result import Result

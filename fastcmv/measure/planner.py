@@ -2,16 +2,23 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
 
 from fastcmv.compiler.binding import Bound, Example, bind
 from fastcmv.compiler.frame import Argument, Bundle, Shape, Slot
 from fastcmv.compiler.function import UserFunction
-from fastcmv.kernels.structs import Struct
+from fastcmv.kernels.arrays import Integers, aligned_zeros
+from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.structs import Struct, address_of
 from fastcmv.measure.particles import Particles
 from fastcmv.measure.sums import Sums, SumsBuilder, SumsPass, run_sums_pass
 from fastcmv.measure.term import Pass, Term
+
+T = TypeVar("T")
+P = TypeVar("P", bound=Pass)
 
 
 class Stage(Struct):
@@ -29,13 +36,15 @@ class Planner:
     """
 
     def __init__(self, particles: Particles, params: Bundle, example: Example) -> None:
-        self.particles, self._params, self._example = particles, params, example
+        self.particles, self._params, self.example = particles, params, example
         self.measure: dict[str, Slot] = {}
         self.label = ""  # of the term being built, for messages
         self.shared: dict[Any, Any] = {}  # work that several terms can use, by a key of theirs
         self.values = self.local_rows = self.scratch_rows = self.point_size = 0
+        self.work_per_particle = 1.0  # in plain particle-steps, for choosing the threads
         self._fused = SumsBuilder(particles)
         self._passes: list[Pass] = []
+        self._doubles = particles.n * (2 * particles.components + 1)
 
     def add_measure(self, terms: Mapping[str, Term]) -> None:
         for name, term in terms.items():
@@ -54,7 +63,11 @@ class Planner:
         return self._fused.reads_whole_state()
 
     def bind(
-        self, function: UserFunction, out_shapes: Sequence[Shape] = (), **others: Argument
+        self,
+        function: UserFunction,
+        out_shapes: Sequence[Shape] = (),
+        example: Example | None = None,
+        **others: Argument,
     ) -> Bound:
         """Compile a term's function. It may read the measure terms before it."""
         available: dict[str, Argument] = {
@@ -64,7 +77,35 @@ class Planner:
             "p": self._params,
         }
         named = function.renamed(f"the function of {self.label}")
-        return bind(named, available | others, self._example, out_shapes)
+        return bind(named, available | others, example or self.example, out_shapes)
+
+    def whole_cloud_terms(self) -> Bundle:
+        """The ``m`` of a function that belongs to no one particle."""
+        return Bundle.of({name: slot for name, slot in self.measure.items() if not slot.varies})
+
+    def once(self, key: Any, make: Callable[[], T]) -> T:
+        """Work that several terms can use: the first to ask for it makes it."""
+        if key not in self.shared:
+            self.shared[key] = make()
+        return self.shared[key]
+
+    def zeros(self, *shape: int, dtype: type = float) -> Any:
+        """Memory for a term, of 8 bytes an item. The run is refused if it all cannot fit."""
+        self._doubles += math.prod(shape)
+        with room_for(self._doubles, f"{self.label} with n_particles = {self.particles.n}"):
+            return aligned_zeros(*shape).view(dtype)
+
+    def label_codes(self) -> Integers:
+        """The label as compiled code can hold it."""
+        return np.array([*map(ord, self.label)], np.int64)
+
+    def schedule(self, kind: type[P], procedure: Any, probe: Any = None, **fields: Any) -> P:
+        """Add a pass that runs this kernel."""
+        task = kind(procedure, particles=self.particles, label=self.label_codes(), **fields)
+        if probe is not None:
+            task.probe = address_of(probe, kind._numba_type_, Particles._numba_type_)
+        self.add_pass(task)
+        return task
 
     def reserve(self, shape: Shape) -> Slot:
         """Room for one value for the whole cloud."""

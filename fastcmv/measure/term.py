@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastcmv.compiler.frame import Slot
 from fastcmv.compiler.function import UserFunction
+from fastcmv.errors import ModelError
+from fastcmv.kernels.arrays import Integers1
 from fastcmv.kernels.structs import Task
 from fastcmv.measure.particles import Particles
 
@@ -28,6 +30,11 @@ class Term(abc.ABC):
             return None
         return UserFunction(f"the function of {type(self).__name__}", given, allowed)
 
+    def _required(self, argument: str, given: Any, allowed: tuple[str, ...]) -> UserFunction:
+        if not callable(given):
+            raise ModelError(f"{argument} of {type(self).__name__} must be a function: {given!r}")
+        return self._function(given, allowed)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
@@ -41,3 +48,4 @@ class Pass(Task):
 
     particles: Particles
     probe: int
+    label: Integers1  # the characters of the term's name, for messages

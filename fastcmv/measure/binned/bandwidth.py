@@ -1,0 +1,70 @@
+"""Silverman's rule for a weighted cloud."""
+
+import math
+
+import numpy as np
+
+from fastcmv.kernels.arrays import Floats, Floats1
+from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.order.quantiles import quantiles
+from fastcmv.kernels.structs import Struct
+from fastcmv.measure.columns import Columns, Weights, flat_weights, unequal
+from fastcmv.measure.order import Work, shared_work
+from fastcmv.measure.planner import Planner
+from fastcmv.measure.term import Pass
+
+NARROWEST, WIDEST = 1e-150, 1e150
+_NORMAL_IQR = 1.349
+
+
+class Bandwidth(Struct):
+    value: float
+
+
+class _RulePass(Pass):
+    given: Columns
+    weights: Weights
+    work: Work
+    levels: Floats1
+    quartiles: Floats1
+    bandwidth: Bandwidth
+
+
+@kernel(sums=True)
+def _deviation(values: Floats, weights: Floats, centre: float) -> float:
+    first = second = 0.0
+    for i in range(values.size):
+        weighted = weights[i] * (values[i] - centre)
+        first += weighted
+        second += weighted * (values[i] - centre)
+    return math.sqrt(max(second - first * first, 0.0)) if second < math.inf else math.inf
+
+
+@kernel
+def _run_rule(task: _RulePass) -> None:
+    particles, values, found = task.particles, task.given.values[0], task.quartiles
+    quantiles(
+        values, unequal(task.weights), task.levels, found, task.work.memory, particles.threads
+    )
+    scale = _deviation(values, task.weights.values, found[1])
+    if found[2] > found[0]:
+        scale = min(scale, (found[2] - found[0]) / _NORMAL_IQR)
+    task.bandwidth.value = min(max(0.9 * scale * particles.ess**-0.2, NARROWEST), WIDEST)
+
+
+def by_rule(planner: Planner, given: Columns) -> Bandwidth:
+    """0.9 min(sd, IQR / 1.349) ESS^(-1/5), at every step. An IQR of zero is left out."""
+
+    def make() -> Bandwidth:
+        return planner.schedule(
+            _RulePass,
+            _run_rule,
+            given=given,
+            weights=flat_weights(planner),
+            work=shared_work(planner, planner.particles.n),
+            levels=np.array([0.25, 0.5, 0.75]),
+            quartiles=np.zeros(3),
+            bandwidth=Bandwidth(),
+        ).bandwidth
+
+    return planner.once((Bandwidth, given), make)
