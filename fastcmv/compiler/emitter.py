@@ -108,11 +108,12 @@ class Emitter:
 
     def _generator(self, generator: Generator) -> Any:
         rng = emit_struct(self._builder, Draws._numba_type_)
+        first = self._builder.add(self._field("origin"), self._field("first"))
         address = {
             "key": self._field("key"),
             "purpose": WORD(int(generator.purpose)),
             "step": self._field(generator.counter),
-            "index": self._builder.add(self._field("first"), self._lane),
+            "index": self._builder.add(first, self._lane),
         }
         for name, value in address.items():
             store_field(self._context, self._builder, Draws._numba_type_, rng, name, value)

@@ -14,6 +14,7 @@ class Scope(Struct):
     """What all the particles of a step share."""
 
     key: int
+    origin: int  # the index of this process's first particle, among those of all MPI ranks
     step: int
     row: int  # of results, counted over the whole run
     start: float  # the step runs from `start` to `now`
@@ -32,7 +33,7 @@ class Frame(Struct):
     """One thread's view of one tile. Arrays of two dimensions have a column for each particle."""
 
     scope: Scope
-    first: int  # the global index of the tile's first particle
+    first: int  # the index of the tile's first particle, counted from the scope's origin
     lanes: int  # how many of its columns are live
     x: Floats2
     local: Floats2  # the terms that give each particle a value

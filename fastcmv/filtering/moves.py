@@ -16,8 +16,8 @@ from fastcmv.measure.particles import Worker
 @inlined
 def draw_normals(row: Floats, worker: Worker, purpose: int, step: int, draw: int) -> None:
     """Fill a row of the tile with each particle's own normal."""
-    live = row[: whole_blocks(worker.lanes)]
-    fill_normals(live, worker.work, worker.scope.key, purpose, step, worker.first, draw)
+    live, scope = row[: whole_blocks(worker.lanes)], worker.scope
+    fill_normals(live, worker.work, scope.key, purpose, step, scope.origin + worker.first, draw)
 
 
 @kernel
