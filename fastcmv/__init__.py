@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fastcmv.kernels.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from fastcmv import kernels, logpdf, models, plot, studies
+    from fastcmv import clusters, kernels, logpdf, models, plot, studies
     from fastcmv.cells import Cells
     from fastcmv.cloud import Cloud
     from fastcmv.errors import DegeneracyWarning, FilterError, ModelError
