@@ -15,7 +15,8 @@ def read_catalogue(frame: Any, time: Any, marks: Any) -> tuple[Any, Any]:
     """The column of times, and the column or columns of marks."""
     if not is_pandas(frame, "DataFrame"):
         raise ValueError(f"frame must be a pandas DataFrame, not a {type(frame).__name__}")
-    if time is None and frame.index.dtype.kind == "M":
+    has_column = any(_plain(column) in _SPELLINGS["time"] for column in frame.columns)
+    if time is None and not has_column and frame.index.dtype.kind == "M":
         times = frame.index.to_series()
     else:
         times = _parsed(frame.iloc[:, _find(frame, "time" if time is None else time, "time")])

@@ -15,12 +15,15 @@ from fastcmv.errors import ModelError
 from fastcmv.kernels.arrays import Floats
 
 _KINDS = ("domino", "mother", "latest")
+_FAINTEST = -690.0
 
 
 def _follow(u: Any, parent: Any, age: float, p: Any) -> float:
     chord_squared = (u[0] - parent[0]) ** 2 + (u[1] - parent[1]) ** 2 + (u[2] - parent[2]) ** 2
     fading = p.decay * math.log1p(age * (1 / p.delay))
-    return p.follow_rate * parent[4] * math.exp(chord_squared * (-0.5 / p.width**2) - fading)
+    power = chord_squared * (-0.5 / p.width**2) - fading
+    # Most pairs are far apart, and many CPUs are slow to underflow.
+    return p.follow_rate * parent[4] * (power > _FAINTEST) * math.exp(max(power, _FAINTEST))
 
 
 def _follow_total(parent: Any, age: float, p: Any) -> float:
@@ -85,6 +88,9 @@ class EarthquakeModel(AnchorModel):
 
     def with_params(self, /, **params: Any) -> Self:
         other = super().with_params(**params)
+        for name, value in params.items():
+            if not math.isfinite(as_float(value, name)):
+                raise ModelError(f"{name} must be finite, not {value}")
         if not other.params["width"] >= self.min_width:
             raise ModelError(
                 f"width, {other.params['width']} km, is below its floor of {self.min_width}; "

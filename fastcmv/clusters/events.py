@@ -1,5 +1,6 @@
 """Events in the order given, and the same in time order inside their window."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -152,6 +153,8 @@ def _labels_of(marks: Any) -> tuple[Any, ...] | None:
         return None
     if getattr(marks, "ndim", 1) != 1 or isinstance(marks, str):
         return None
+    if any(isinstance(mark, numbers.Real) and mark == mark for mark in marks):
+        return None  # text among numbers is a fault in the data, and no set of labels
     return tuple(sorted({str(mark) for mark in marks if isinstance(mark, str)})) or None
 
 

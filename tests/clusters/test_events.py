@@ -29,6 +29,11 @@ def test_columns_and_zones_as_agencies_write_them():
     assert_array_equal(Events.from_dataframe(indexed, time_unit="1h").times, [24, 0, 12])
 
 
+def test_a_column_of_times_comes_before_the_index():
+    frame = FRAME.set_index(pd.date_range("2024-01-01", periods=3))
+    assert_array_equal(Events.from_dataframe(frame).times, [1, 0, 0.5])
+
+
 def test_labels_become_positions():
     assert_array_equal(Events.from_dataframe(FRAME, marks="KIND").marks, [1, 0, 1])
     assert_array_equal(Events([1, 2], [30, 10], labels=[10, 20, 30]).marks, [2, 0])
@@ -43,6 +48,7 @@ def test_labels_become_positions():
         (lambda: Events.from_dataframe(FRAME.drop(columns="LAT")), "no column 'latitude'"),
         (lambda: Events.from_dataframe(pd.DataFrame({"Time|Lat": ["1|2"]})), "sep="),
         (lambda: Events([1, 2], ["a", None]), "missing, .* row 1"),
+        (lambda: Events([1, 2], [1.5, "."]), "real numbers, but has '.' in row 1"),
         (lambda: Events([1, 2], [1, 2, 3]), "each of the 2 times"),
         (lambda: Events([1, np.nan]), "times is missing or infinite in row 1"),
         (lambda: Events([1]).time_of("2020-01-01", "t_end"), "t_end holds dates"),

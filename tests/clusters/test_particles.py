@@ -62,6 +62,21 @@ def test_is_calibrated_when_every_member_has_followers():
     assert_allclose(np.mean(errors), 0, atol=4 * np.std(errors) / np.sqrt(40))
 
 
+def test_points_as_marks_and_an_intensity_that_raises():
+    model = ClusterModel(
+        noise=1,
+        noise_total=1,
+        intensity=lambda u, cluster, p: 1 + (cluster * u).sum() + p.table[len(cluster)],
+        intensity_total=lambda cluster: len(cluster),
+        params={"table": [0, 0]},
+    )
+    found = particle_filter(model, Events([1, 2], [[1, 2], [3, 1]]), 40_000, seed=0)
+    joined = np.exp(-1) * (1 + 6)  # against 1 + 1 if the first event is noise
+    assert found.membership[0] == pytest.approx(joined / (joined + 2), abs=4 * 0.5 / 200)
+    with pytest.raises(fc.ModelError, match="intensity raised IndexError"):
+        particle_filter(model, Events([1, 2, 3], np.ones((3, 2))), 100, seed=0)
+
+
 def test_failures_are_named():
     events = Events(np.arange(1, 400) / 4, np.random.default_rng(0).random(399))
     with pytest.warns(fc.DegeneracyWarning, match="early events"):
