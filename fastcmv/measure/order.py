@@ -191,11 +191,11 @@ class Wasserstein(Term):
     def __init__(self, to: Cloud, of: Callable[..., Any] | None = None) -> None:
         if not isinstance(to, Cloud) or to.x.size != len(to):
             raise ModelError(f"to must be an fc.Cloud of one number for each point, not {to!r}")
-        self.to, self.of = to, self._function(of)
+        self.points, self.weights, self.of = to.x.ravel(), to.weights, self._function(of)
 
     def build(self, planner: Planner) -> Slot:
-        inputs = _inputs(planner, one_column(planner, self.of, "of"), len(self.to))
-        slot, to = planner.reserve(()), planner.zeros(2, len(self.to))
-        to[0], to[1] = self.to.x.ravel(), self.to.weights
+        inputs = _inputs(planner, one_column(planner, self.of, "of"), self.points.size)
+        slot, to = planner.reserve(()), planner.zeros(2, self.points.size)
+        to[0], to[1] = self.points, self.weights
         planner.schedule(_WassersteinPass, _run_wasserstein, to=to, target=slot.offset, **inputs)
         return slot

@@ -257,3 +257,28 @@ def test_simulate_gives_the_truth_its_own_values():
     m = twins(x, np.full(4, 0.25), truth.signal[:1])
     drift = m["rank"] + 2 * m["pairs"][:, 1] + 3 * m["near"][:, 0] + 5 * m["fit"]
     assert_allclose(np.diff(truth.signal) / 1e-6, drift, atol=1e-3)
+
+
+def test_terms_follow_a_cloud_that_is_weighed_and_resampled():
+    record = {
+        "median": fc.Quantile(0.5),
+        "rank": fc.Mean(lambda m: m.rank),
+        "near": fc.Mean(lambda m: m.near[0]),
+    }
+    model = fc.Model(
+        diffusion=1.0, sensor=lambda x: 3 * x, initial=0.0, measure=TERMS, params=PARAMS
+    )
+    data = fc.Observations.from_increments([0.5, -0.8, 1.0, 0.3, 0.25], dt=0.2)
+    result = fc.run_filter(model, data, 600, seed=1, record=record)
+    assert result.resampled.any() and not result.resampled[-1]
+    x, w = result.final.x, result.final.weights
+    m = twins(x, w, x)
+    expected = quantile(x, w, 0.5), w @ m["rank"], w @ m["near"][:, 0]
+    assert_allclose([values[-1] for values in result.records.values()], expected, atol=1e-4)
+
+
+def test_points_that_halve_their_distance_to_zero_exhaust_no_table():
+    x = np.r_[2.0 ** -np.arange(1000.0), -(2.0 ** -np.arange(1000.0)), 1e3 + np.arange(40.0)]
+    x = np.r_[x, np.full(30_000, 5.0)]
+    found = measured({"near": TERMS["near"]}, x, params=PARAMS)["near"][:2041:20, 0]
+    assert_allclose(found, bump_2d((x[:2041:20, None] - x, 0.0))[0].mean(axis=1), rtol=1e-4)

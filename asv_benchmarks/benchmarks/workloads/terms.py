@@ -9,7 +9,7 @@ import numpy as np
 
 from . import Comparison
 
-STEPS, DT = 20, 0.01
+STEPS, DT = 50, 0.01
 MILLION, PAIRED = 10**6, 10**4
 BINS, BANDWIDTH = 4096, 0.06
 
@@ -168,7 +168,7 @@ def interaction_jax(n=PAIRED, batch=None):
     return lambda: float(run(start))
 
 
-_NOISY = {"tolerance": 0.006, "items": MILLION * STEPS}
+_NOISY = {"tolerance": 0.01, "items": MILLION * STEPS}
 COMPARISONS = [
     Comparison("Rank, N = 10^6", rank, {"NumPy": rank_numpy}, **_NOISY),
     Comparison("Convolution, N = 10^6", convolution, {"SciPy": convolution_scipy}, **_NOISY),

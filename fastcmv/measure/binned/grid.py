@@ -195,7 +195,8 @@ def _bin_blocks(part: int, parts: int, grid: Grid, factors: Floats2) -> None:
             focus(worker, particles, tile)
             locate(grid, worker)
             found += _list_outliers(grid, worker, listed[found:])
-            weights, amounts = grid.weights.values[worker.first :], worker.scratch[SPARE]
+            first = 0 if grid.weights.equal else worker.first  # equal ones then stay in the cache
+            weights, amounts = grid.weights.values[first:], worker.scratch[SPARE]
             _scatter(grid, worker, weights, masses[0])
             for channel in range(1, len(masses)):
                 values = factors[channel - 1, worker.first :]

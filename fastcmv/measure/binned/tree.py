@@ -44,7 +44,8 @@ def new_tree(planner: Planner, lags: Lags, points: int) -> Tree:
     axes = len(lags.local)
     order, leaf = (6, 16) if axes == 1 else (4, 32)
     boxes = 6 * points // leaf + 1024
-    room = points + (boxes // 2 + 2) * order**axes
+    with_proxies = boxes // 2 + points // leaf  # those that were halved, and those that could be
+    room = points + with_proxies * order**axes
     chebyshev = np.cos(np.pi * (np.arange(order) + 0.5) / order)
     return Tree(
         lags=lags,
@@ -161,9 +162,9 @@ def _exchange(tree: Tree, box: int, upwards: bool) -> None:
 def _members(tree: Tree, box: int) -> tuple[int, int]:
     """The points or proxies through which a box acts."""
     count, order, row = _proxy_count(tree), tree.chebyshev.size, tree.boxes[box]
+    if _is_exact(tree, box):
+        return row[_START], row[_STOP]
     if not row[_PROXY]:
-        if _is_exact(tree, box) or tree.used + count > tree.masses.size:
-            return row[_START], row[_STOP]
         row[_PROXY] = tree.used
         for k in range(count):
             proxy = add_point(tree, 0.0)
