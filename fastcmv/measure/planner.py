@@ -38,6 +38,7 @@ class Planner:
     def __init__(self, particles: Particles, params: Bundle, example: Example) -> None:
         self.particles, self._params, self.example = particles, params, example
         self.measure: dict[str, Slot] = {}
+        self.bound: list[Bound] = []  # the functions of all the terms
         self.label = ""  # of the term being built, for messages
         self.shared: dict[Any, Any] = {}  # work that several terms can use, by a key of theirs
         self.values = self.local_rows = self.scratch_rows = self.point_size = 0
@@ -77,7 +78,8 @@ class Planner:
             "p": self._params,
         }
         named = function.renamed(f"the function of {self.label}")
-        return bind(named, available | others, example or self.example, out_shapes)
+        self.bound.append(bind(named, available | others, example or self.example, out_shapes))
+        return self.bound[-1]
 
     def whole_cloud_terms(self) -> Bundle:
         """The ``m`` of a function that belongs to no one particle."""

@@ -282,3 +282,15 @@ def test_points_that_halve_their_distance_to_zero_exhaust_no_table():
     x = np.r_[x, np.full(30_000, 5.0)]
     found = measured({"near": TERMS["near"]}, x, params=PARAMS)["near"][:2041:20, 0]
     assert_allclose(found, bump_2d((x[:2041:20, None] - x, 0.0))[0].mean(axis=1), rtol=1e-4)
+
+
+def test_a_checkpoint_knows_a_term_by_its_function(tmp_path):
+    def model(of):
+        return fc.Model(initial=1.0, measure={"rank": fc.Rank(of)})
+
+    live = fc.Filter(model(wave), 5, seed=1)
+    live.update(NO_DATA)
+    live.save(tmp_path / "saved.npz")
+    assert fc.Filter.load(tmp_path / "saved.npz", model(wave)).time == 1
+    with pytest.raises(ValueError, match=r"differ in the function of measure\['rank'\]"):
+        fc.Filter.load(tmp_path / "saved.npz", model(root))

@@ -41,7 +41,7 @@ def _euler(n, drift):
     return job
 
 
-def rank(n=MILLION):
+def ranked(n=MILLION):
     import fastcmv as fc
 
     return _ours(n, (), drift=lambda m: 1 - 2 * m.rank, diffusion=1.0, measure={"rank": fc.Rank()})
@@ -170,7 +170,7 @@ def interaction_jax(n=PAIRED, batch=None):
 
 _NOISY = {"tolerance": 0.01, "items": MILLION * STEPS}
 COMPARISONS = [
-    Comparison("Rank, N = 10^6", rank, {"NumPy": rank_numpy}, **_NOISY),
+    Comparison("Rank, N = 10^6", ranked, {"NumPy": rank_numpy}, **_NOISY),
     Comparison("Convolution, N = 10^6", convolution, {"SciPy": convolution_scipy}, **_NOISY),
     Comparison(
         "ConditionalMean, N = 10^6", conditional_mean, {"SciPy": conditional_mean_scipy}, **_NOISY

@@ -28,7 +28,7 @@ _FEWEST = 32  # distinct values that can set a scale; with fewer, the bulk is on
 _GOLDEN = (math.sqrt(5) - 1) / 2  # strides by it fall in step with no period of the data
 _DENSEST = 0.3  # of the sample: the shortest interval that holds this share sets the scale
 _REACH = 20.0  # of the grid, in lengths of that interval
-_MARGIN = 0.3  # beyond the sample, as a share of its range
+_MARGIN = 0.04  # times log N and the sample's range: a normal cloud then seldom has an outlier
 _NARROWEST = 1e-290
 
 
@@ -89,7 +89,7 @@ def find_bulk(grid: Grid, axis: int) -> tuple[float, float]:
     for k in range(count - span):
         if sample[k + span] - sample[k] < length:
             centre, length = sample[k + span // 2], sample[k + span] - sample[k]
-    margin = _MARGIN * (sample[count - 1] - sample[0])
+    margin = _MARGIN * math.log(values.size) * (sample[count - 1] - sample[0])
     low = max(centre - _REACH * length, sample[0] - margin)
     high = min(centre + _REACH * length, sample[count - 1] + margin)
     return (low, high) if _NARROWEST < high - low < math.inf else (centre, centre)
