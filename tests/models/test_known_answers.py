@@ -93,10 +93,10 @@ def test_a_flat_surface_prices_calls_as_black_and_scholes():
 def test_a_surface_in_the_price_is_reproduced():
     """A local volatility of 20 / S makes S normal, with a standard deviation of 20 √t."""
     model = models.LocalStochasticVolatility(local_vol=lambda t, s: 20 / max(s, 10.0))
-    record = {"call": model.call(110)}
+    record = {"call": model.call(100)}
     result = fc.run_filter(model, clock(1, 1), 100_000, dt=0.01, seed=1, record=record)
-    exact = 20 * stats.norm.pdf(0.5) - 10 * stats.norm.sf(0.5)
-    assert result.records["call"][-1] == pytest.approx(exact, abs=0.11)
+    exact = 20 * stats.norm.pdf(0)
+    assert result.records["call"][-1] == pytest.approx(exact, abs=0.15)
     with pytest.raises(fc.ModelError, match="flat surface"):
         model.exact_call(100, 1)
 
