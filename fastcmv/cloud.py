@@ -133,10 +133,12 @@ class Cloud:
         """The weighted mean of ``f(x)``, which takes one particle and gives a number or several.
 
         In a vector cloud ``x[0]`` is the particle's first component. Particles of zero weight are
-        left out.
+        left out. ``f`` is compiled like a model's functions; if it cannot be, it runs in Python.
         """
+        from fastcmv.measure.evaluate import evaluate  # here, so that a Cloud needs no compiler
+
         alive = self.weights > 0
-        values = as_floats([f(x) for x in read_only(self.x[alive])], "f(x)")
+        values = evaluate(f, self.x[alive])
         rows = values.reshape(len(values), -1)
         finite = np.isfinite(rows).all(axis=1)
         if not finite.all():

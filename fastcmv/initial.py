@@ -13,6 +13,7 @@ from fastcmv.compiler.names import Names
 from fastcmv.data.numbers import as_floats
 from fastcmv.errors import ModelError
 from fastcmv.kernels.arrays import Floats
+from fastcmv.kernels.memory import room_for
 from fastcmv.kernels.seeds import generator
 
 BLOCK = 2**16  # particles drawn at a time; a multiple of every tile size
@@ -27,6 +28,10 @@ class Initial:
     def __init__(self, given: Any) -> None:
         self._cloud = given if isinstance(given, Cloud) else None
         self._sampler: Any = _sampler(given) if self._cloud is None else None
+        is_function = callable(given) and not _is_distribution(given)
+        self._unproven = is_function  # not yet seen to follow the seed
+        # A design such as np.linspace(0, 1, n) must not start again in each block.
+        self._whole = is_function and "rng" not in read_signature("initial", given, _ARGUMENTS)[0]
 
     def log_weights(self, n: int) -> Floats | None:
         """Those of a cloud that is used as it is, unless they are equal."""
@@ -39,9 +44,22 @@ class Initial:
         if self._cloud is not None:
             yield from self._from_cloud(self._cloud, n, key)
             return
-        for first in range(0, n, BLOCK):
-            rng = functools.partial(generator, key, first // BLOCK)
-            yield self._sampler(functools.cache(rng), min(BLOCK, n - first), params)
+        size = n if self._whole else BLOCK
+        for first in range(0, n, size):
+            rng = functools.partial(generator, key, first // size)
+            with room_for(3.0 * size, f"n_particles = {n}"):
+                block = self._sampler(functools.cache(rng), min(size, n - first), params)
+            if self._unproven:
+                self._require_repeat(block, self._sampler(functools.cache(rng), len(block), params))
+            yield block
+
+    def _require_repeat(self, block: Floats, again: Floats) -> None:
+        if not np.array_equal(block, again):
+            raise ModelError(
+                "initial gives other states each time, so its draws escape the seed. Draw from "
+                "its argument rng, as in lambda rng, n: rng.normal(size=n)"
+            )
+        self._unproven = False
 
     @staticmethod
     def _from_cloud(cloud: Cloud, n: int, key: int) -> Iterator[Floats]:
@@ -71,7 +89,17 @@ def _sampler(given: Any) -> Sampler:
         return functools.partial(_from_function, given, [n for n in names if n in _ARGUMENTS])
     if isinstance(given, list | tuple) and any(map(_is_distribution, given)):
         return functools.partial(_from_components, [_sampler(each) for each in given])
-    return functools.partial(_from_point, _checked([given], 1)[0].copy())
+    return functools.partial(_from_point, _point(given))
+
+
+def _point(given: Any) -> Floats:
+    point = as_floats(given, "initial")
+    if point.ndim > 1 or not point.size:
+        raise ModelError(
+            f"initial must be a number or d numbers, but has shape {point.shape}. For given "
+            "particles use fc.Cloud"
+        )
+    return _checked(point[None], 1)[0].copy()
 
 
 def _from_point(point: Floats, rng: Any, n: int, params: Names) -> Floats:

@@ -29,9 +29,18 @@ def names_class(fields: tuple[str, ...]) -> type[Names]:
     readers = {
         name: property(operator.itemgetter(position))
         for position, name in enumerate(fields)
-        if not name.startswith("_")
+        if not name.startswith(("__", "_asdict"))
     }
     return type("Names", (Names,), {**readers, "_fields": fields})
+
+
+def vector_class(size: int) -> type[Names]:
+    """For a vector passed as a tuple, which the compiler can then tell from other tuples."""
+    return names_class(tuple(f"_{i}" for i in range(size)))
+
+
+def is_vector(kind: Any) -> bool:
+    return isinstance(kind, types.BaseNamedTuple) and kind.instance_class is vector_class(len(kind))
 
 
 def by_name(values: Mapping[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from numba import types
 
 from fastcmv.compiler.frame import Argument, Bundle, Generator, Slot
 from fastcmv.compiler.function import UserFunction
-from fastcmv.compiler.names import names_class
+from fastcmv.compiler.names import names_class, vector_class
 from fastcmv.compiler.vectorize import vectorized
 from fastcmv.errors import ModelError
 from fastcmv.kernels.draws import Draws
@@ -22,6 +22,15 @@ _LONGEST_TUPLE = 32
 # The forms of y and of other vectors, fastest first. A sample is best a tuple, whose length the
 # densities see. `*x` needs a tuple. One channel may be read as y or y[0], however the data came.
 _FORMS = [("tuple", "array"), ("array", "array"), ("tuple", "tuple"), ("other", "array")]
+
+# What to do, by Numba's words for the failure.
+_HINTS = {
+    "Cannot determine Numba type": "Compiled code reads no Python objects: put values in params",
+    "getitem(float64": "A number has no components; a state has them if initial is a sequence",
+    "object has no attribute 'args'": "Arguments and globals are read-only: write a = a + b",
+    "tuple(readonly array": "Write out the components in place of (a, *x)",
+    "AssertionError": "If it builds nested lists, write tuples in their place",
+}
 
 
 def _tuple_type(fields: tuple[str, ...], kinds: Sequence[Any]) -> Any:
@@ -38,9 +47,7 @@ def _type_of(argument: Argument, form: str) -> Any:
     if not argument.shape:
         return types.float64
     if form == "tuple" and len(argument.shape) == 1 and argument.size <= _LONGEST_TUPLE:
-        # Named, since `x + x` would concatenate plain tuples. Now it fails, and gets an array.
-        fields = tuple(f"_{i}" for i in range(argument.size))
-        return _tuple_type(fields, [types.float64] * argument.size)
+        return types.NamedUniTuple(types.float64, argument.size, vector_class(argument.size))
     return types.Array(types.float64, len(argument.shape), "C", readonly=True)
 
 
@@ -77,13 +84,15 @@ def compile_for(function: UserFunction, arguments: Arguments, out_ndim: int) -> 
     bundles = [(name, each) for name, each in arguments if isinstance(each, Bundle)]
     known = [f"{name} has: {', '.join(each.names) or 'nothing'}" for name, each in bundles]
     hints = known if "Names(" in reasons[0] else []
+    hints += [hint for words, hint in _HINTS.items() if words in reasons[0]]
     raise ModelError("\n".join([f"{function.name} does not compile: {reasons[0]}", *hints]))
 
 
 def _in_brief(error: Exception) -> str:
     """The cause and the line of source, out of Numba's pages."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-    lines = [line.strip(" >") for line in text.splitlines()]
+    text = re.sub(r"No implementation of function .* found for signature", "cannot call", text)
+    lines = [line.lstrip(" >").rstrip() for line in text.splitlines()]
     cause = [line for line in lines if line and not line.startswith("Failed in nopython")][:2]
     if cause and not cause[0].endswith(":"):
         del cause[1:]

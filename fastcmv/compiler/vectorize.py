@@ -17,10 +17,12 @@ from numba import types
 from numba.core import cgutils, ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.ir_utils import build_definitions
+from numba.core.typed_passes import NopythonTypeInference
 from numba.core.untyped_passes import ReconstructSSA
 from numba.extending import intrinsic, overload
 
 from fastcmv.compiler.function import UserFunction, read_signature
+from fastcmv.compiler.names import is_vector
 from fastcmv.compiler.rebuild import Rebuilder, module_with
 from fastcmv.kernels import maths
 from fastcmv.kernels.jit import INLINE, OPTIONS, WideCompiler
@@ -129,10 +131,33 @@ class _SwapOperators(FunctionPass):
         return True
 
 
+@register_pass(mutates_CFG=False, analysis_only=True)
+class _RefuseTupleArithmetic(FunctionPass):
+    """Tuples concatenate and compare as wholes, so a vector used that way must be an array."""
+
+    _name = "fastcmv_refuse_tuple_arithmetic"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for assignment in block.find_insts(ir.Assign):
+                value, result = assignment.value, state.typemap[assignment.target.name]
+                operation = value.op if isinstance(value, ir.Expr) else ""
+                slices = operation.endswith("getitem") and isinstance(result, types.BaseTuple)
+                if (slices or operation.endswith("binop")) and any(
+                    is_vector(state.typemap[each.name]) for each in value.list_vars()
+                ):
+                    raise TypeError("a vector that is unpacked with * cannot be used as an array")
+        return False
+
+
 class _VectorCompiler(WideCompiler):
     def define_pipelines(self) -> list[Any]:
         (pipeline,) = super().define_pipelines()
         pipeline.add_pass_after(_SwapOperators, ReconstructSSA)
+        pipeline.add_pass_after(_RefuseTupleArithmetic, NopythonTypeInference)
         pipeline.finalize()
         return [pipeline]
 

@@ -21,8 +21,9 @@ def explain(run: Run, model: Model, measure: Mapping[str, Slot]) -> str:
     """The likely cause of a FilterError, from the cloud as the failing step left it."""
     particles, scorer = run.particles, "log_density" if model.has("log_density") else "sensor"
     x, log_weights = particles.states(copy=False), particles.log_weights
+    movers = (*_MOVERS, "sensor") if model.has("common_diffusion") else _MOVERS
     blown = (
-        f"Likely causes: {' or '.join(name for name in _MOVERS if model.has(name))} left its "
+        f"Likely causes: {' or '.join(name for name in movers if model.has(name))} left its "
         "domain (such as the root or log of a negative number), or dt is too long and the state "
         "blew up"
     )

@@ -77,8 +77,11 @@ class Explicit(Model):
     def exact_mean(self, observations: Observations) -> Floats:
         """The conditional mean of X at each time, with I as a left-point sum."""
         t, p = observations.times, by_name(self.params)
-        if observations.increments is None or observations.n_channels != 1:
-            raise ValueError("observations must be a path of one channel")
-        integral = np.cumsum(np.r_[0.0, np.exp(p.b0 * t[:-1]) * observations.increments.ravel()])
+        dy = observations.increments
+        if dy is None or observations.n_channels != 1 or t[0] != 0 or np.isnan(dy).any():
+            raise ValueError(
+                "observations must be a path of one channel from t = 0, with nothing missing"
+            )
+        integral = np.cumsum(np.r_[0.0, np.exp(p.b0 * t[:-1]) * dy.ravel()])
         e, f, _ = _pieces(t, 0.0, integral, p)
         return e + f

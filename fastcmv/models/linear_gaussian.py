@@ -87,6 +87,9 @@ def _as_matrices(params: dict[str, Any]) -> dict[str, Floats]:
             wanted = f"a number or have shape {shape}" if given["m0"].ndim else "a number, as m0 is"
             raise ModelError(f"{name} must be {wanted}, but has shape {given[name].shape}")
         given[name] = given[name] if given[name].ndim else given[name] * np.eye(*shape)
+    p0, rounding = given["p0"], 1e-10 * np.abs(given["p0"]).max()
+    if np.abs(p0 - p0.T).max() > rounding or np.linalg.eigvalsh(p0)[0] < -rounding:
+        raise ModelError("p0 must be a variance: symmetric, and negative in no direction")
     return given
 
 
