@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fastcmv.filtering.ensemble import run_many
     from fastcmv.filtering.filter import Filter, run_filter
     from fastcmv.filtering.simulation import Simulation, simulate
+    from fastcmv.filtering.speed import explain_speed
     from fastcmv.inference.checks import innovations, standard_errors
     from fastcmv.inference.fitting import Fit, fit
     from fastcmv.inference.posterior import Posterior, sample_posterior

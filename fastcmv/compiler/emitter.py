@@ -15,7 +15,9 @@ from numba import types
 from numba.core import cgutils
 
 from fastcmv.compiler.binding import Bound
+from fastcmv.compiler.forwarding import Callee
 from fastcmv.compiler.frame import Argument, Bundle, Frame, Generator, Scope, Shape, Slot
+from fastcmv.compiler.inspection import mark_lane_loop
 from fastcmv.compiler.vectorize import vectorized
 from fastcmv.errors import ModelError
 from fastcmv.kernels.draws import Draws
@@ -28,6 +30,8 @@ _UNROLLED = 64  # longer copies stay loops, or compiling would take minutes
 class Emitter:
     """Emits the body of ``loop(frame, out)``, whose results go to consecutive rows of ``out``."""
 
+    width = 1  # particles a turn
+
     def __init__(self, context: Any, builder: Any, frame: Any, out: Any, tile: int) -> None:
         self._context, self._builder, self._tile, self._out = context, builder, tile, out
         self._frame = frame
@@ -35,18 +39,23 @@ class Emitter:
         self._before_loop = builder.block  # stays open while the loop is emitted
         self._lane: Any = None
 
-    def loop(self, number: int, functions: Sequence[Bound]) -> None:
-        start = self._builder.append_basic_block("tile")
-        self._builder.position_at_end(start)
+    def loop(self, number: int, functions: Sequence[tuple[int, int, Bound]]) -> None:
+        """Each function comes after its position in the group, and its first row."""
+        builder = self._builder
+        start = builder.append_basic_block("tile")
+        builder.position_at_end(start)
         lanes = self._field("lanes") if self._tile > 1 else WORD(1)
-        with cgutils.for_range(self._builder, lanes) as loop:
-            self._lane, row = loop.index, 0
-            for position, bound in enumerate(functions):
+        with cgutils.for_range_slice(builder, WORD(0), lanes, WORD(self.width)) as (self._lane, _):
+            for position, row, bound in functions:
                 self._failure = (number, position, bound.function.name)
                 self._evaluate(bound, WORD(row))
-                row += bound.size
-        with self._builder.goto_block(self._before_loop):
-            self._builder.branch(start)
+            latch = builder.block
+        mark_lane_loop(builder.module, latch.terminator)
+        with builder.goto_block(self._before_loop):
+            builder.branch(start)
+
+    def _compiled(self, bound: Bound) -> Any:
+        return bound.compiled, vectorized(bound.function)[1]
 
     def _field(self, name: str) -> Any:
         """A field of the frame or its scope, read once for the whole loop; an array's data."""
@@ -66,7 +75,7 @@ class Emitter:
         return self._builder.gep(start, [self._lane], inbounds=True)
 
     def _each(self, count: int) -> Iterator[Any]:
-        if count <= _UNROLLED:
+        if count * self.width <= _UNROLLED:
             yield from map(WORD, range(count))
         else:
             with cgutils.for_range(self._builder, WORD(count)) as loop:
@@ -120,16 +129,14 @@ class Emitter:
         return rng
 
     def _evaluate(self, bound: Bound, row: Any) -> None:
-        context, builder, compiled = self._context, self._builder, bound.compiled
-        given, defaults = dict(bound.arguments), vectorized(bound.function)[1]
-        values, filled = [], None
-        for name, kind in zip(bound.function.arguments, bound.kinds, strict=True):
+        context, builder, given = self._context, self._builder, dict(bound.arguments)
+        (compiled, defaults), values, filled = self._compiled(bound), [], None
+        for name, kind in zip(bound.function.arguments, compiled.signature.args, strict=True):
             if name in given:
                 values.append(self._argument(given[name], kind))
             elif name == "out" and bound.function.names("out"):
-                filled = self._on_stack(bound.size)
-                cgutils.memset(builder, filled, WORD(8 * bound.size), 0)
-                values.append(self._array(kind, filled, bound.shape))
+                filled = kind, self._open_out(bound, kind, row)
+                values.append(filled[1])
             else:
                 values.append(context.get_constant_generic(builder, kind, defaults[name]))
 
@@ -146,10 +153,20 @@ class Emitter:
         if filled is None:
             self._store(result, signature.return_type, bound.shape, row)
         else:
-            for index in self._each(bound.size):
-                value = builder.load(builder.gep(filled, [index]))
-                self._store(value, types.float64, (), builder.add(row, index))
+            self._close_out(bound, *filled, row)
         context.nrt.decref(builder, signature.return_type, result)
+
+    def _open_out(self, bound: Bound, kind: Any, row: Any) -> Any:
+        data = self._on_stack(bound.size)
+        cgutils.memset(self._builder, data, WORD(8 * bound.size), 0)
+        return self._array(kind, data, bound.shape)
+
+    def _close_out(self, bound: Bound, kind: Any, out: Any, row: Any) -> None:
+        builder = self._builder
+        data = self._context.make_array(kind)(self._context, builder, out).data
+        for index in self._each(bound.size):
+            value = builder.load(builder.gep(data, [index]))
+            self._store_number(value, types.float64, builder.add(row, index))
 
     @contextlib.contextmanager
     def _failing(self, condition: Any, reason: str, length: Any = None) -> Iterator[None]:
@@ -162,11 +179,8 @@ class Emitter:
             self._context.call_conv.return_user_exc(builder, ModelError, (f"{name} {reason}",))
 
     def _builtin(self, function: Any, kinds: tuple[Any, ...], values: list[Any]) -> tuple[Any, Any]:
-        typing = self._context.typing_context
-        target = typing.resolve_value_type(function)
-        signature = typing.resolve_function_type(target, kinds, {})
-        result = self._context.get_function(target, signature)(self._builder, values)
-        return result, signature.return_type
+        callee = Callee(self._context.typing_context, function, kinds)
+        return callee.emit(self._context, self._builder, values, kinds), callee.result
 
     def _store(self, value: Any, kind: Any, shape: Shape, row: Any) -> None:
         """Flatten nested tuples, lists and arrays to rows of float64."""
@@ -189,5 +203,8 @@ class Emitter:
                 self._store(item, inner, shape[1:], builder.add(row, builder.mul(index, stride)))
                 context.nrt.decref(builder, inner, item)
         else:
-            number = context.cast(builder, value, kind, types.float64)
-            builder.store(number, self._cell(self._out, row))
+            self._store_number(value, kind, row)
+
+    def _store_number(self, value: Any, kind: Any, row: Any) -> None:
+        number = self._context.cast(self._builder, value, kind, types.float64)
+        self._builder.store(number, self._cell(self._out, row))

@@ -4,6 +4,7 @@
 tile. The functions of a group share one loop, so they share work such as ``sin(x)``.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -16,7 +17,8 @@ from numba.extending import intrinsic
 
 from fastcmv.compiler.binding import Bound, raised_by
 from fastcmv.compiler.emitter import Emitter
-from fastcmv.compiler.frame import Frame
+from fastcmv.compiler.frame import Frame, Slot
+from fastcmv.compiler.inspection import builds_arrays, has_loop, llvm_of
 from fastcmv.errors import ModelError
 from fastcmv.kernels.jit import OPTIONS
 from fastcmv.kernels.structs import address_of
@@ -24,29 +26,48 @@ from fastcmv.kernels.structs import address_of
 LOOP_TYPES = (Frame._numba_type_, types.Array(types.float64, 2, "C"))
 FAILURE_WORDS = 3
 
-# By number: each loop's functions, and the dispatcher that keeps its code alive.
-_LOOPS: dict[int, tuple[Sequence[Bound], Any]] = {}
+_LOOPS: dict[int, Sequence[Bound]] = {}  # each loop's functions, by its number
 _numbers = itertools.count(1)
 
 
+def emitter_for(bound: Bound) -> type[Emitter]:
+    """Packs, for a function of a vector that would stop a loop over particles from vectorising."""
+    slots = [each for _, each in bound.arguments if isinstance(each, Slot)]
+    if not any(slot.varies and slot.shape for slot in slots):
+        return Emitter
+    code = llvm_of(bound.compiled)
+    if not (has_loop(code) or builds_arrays(code)):
+        return Emitter
+    from fastcmv.compiler.packs.emitter import PackEmitter, on_packs
+
+    return PackEmitter if on_packs(bound) else Emitter
+
+
 @functools.cache
-def tile_loop(functions: tuple[Bound, ...], tile: int) -> int:
+def tile_loop(functions: tuple[Bound, ...], tile: int, padded: bool = False) -> int:
     """The address of a loop over rows of ``tile`` columns; 0 if there are no functions.
 
-    With ``tile`` 1 it evaluates once, whatever the frame's lanes.
+    With ``tile`` 1 it evaluates once, whatever the frame's lanes. If the frame's rows are whole
+    tiles, it is ``padded``: the loop may then use packs, which reach past the live lanes.
     """
-    if not functions:
-        return 0
-    number = next(_numbers)
+    return address_of(compiled_loop(functions, tile, padded), *LOOP_TYPES) if functions else 0
+
+
+@functools.cache
+def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
+    number, row, groups = next(_numbers), 0, collections.defaultdict(list)
+    for position, bound in enumerate(functions):
+        groups[emitter_for(bound) if padded else Emitter].append((position, row, bound))
+        row += bound.size
 
     @intrinsic
     def body(_: Any, frame: Any, out: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            builder.function.args[-5].add_attribute(
-                "noalias"
-            )  # out's data, so loads may be hoisted
+            out_data = builder.function.args[-5]  # before two lengths and two strides
+            out_data.add_attribute("noalias")  # so that loads may leave the loop
             data = context.make_array(out)(context, builder, arguments[1]).data
-            Emitter(context, builder, arguments[0], data, tile).loop(number, functions)
+            for emitter, group in groups.items():
+                emitter(context, builder, arguments[0], data, tile).loop(number, group)
 
         return types.none(frame, out), generate
 
@@ -54,8 +75,9 @@ def tile_loop(functions: tuple[Bound, ...], tile: int) -> int:
         body(frame, out)
 
     dispatcher = numba.njit(**OPTIONS, no_cpython_wrapper=True)(loop)
-    _LOOPS[number] = functions, dispatcher
-    return address_of(dispatcher, *LOOP_TYPES)
+    dispatcher.compile(LOOP_TYPES)
+    _LOOPS[number] = functions
+    return dispatcher
 
 
 @contextlib.contextmanager
@@ -70,7 +92,7 @@ def naming_the_function(frames: Sequence[Frame]) -> Iterator[None]:
         for frame in frames:
             frame.failure[0] = 0
         number, position, length = failed[0]
-        bound = _LOOPS[number][0][position]
+        bound = _LOOPS[number][position]
         if length >= 0:
             raise ModelError(f"{error} from {bound.shape} to a length of {length}") from None
         raise raised_by(bound.function.name, error) from error

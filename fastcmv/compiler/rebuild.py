@@ -1,5 +1,6 @@
 """Copy a function with other values for all that it reads: globals, closure and defaults."""
 
+import dis
 import functools
 import types
 from collections.abc import Callable
@@ -21,7 +22,9 @@ def python_function(value: Any) -> types.FunctionType | None:
     if not isinstance(function, types.FunctionType):
         return None
     module = function.__module__ or ""
-    theirs = module.partition(".")[0] in _LIBRARIES or module.startswith("fastcmv.kernels")
+    theirs = module.partition(".")[0] in _LIBRARIES or module.startswith(
+        ("fastcmv.kernels", "fastcmv.logpdf")
+    )
     return None if theirs else function
 
 
@@ -36,6 +39,13 @@ def code_objects(code: types.CodeType) -> tuple[types.CodeType, ...]:
     """A function's code, and that of the functions and comprehensions inside it."""
     inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
     return (code, *(each for const in inner for each in code_objects(const)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_of(code: types.CodeType) -> frozenset[str]:
+    """The globals that it loads. Its other names are attributes, such as the `rng` of ``p.rng``."""
+    instructions = (each for inner in code_objects(code) for each in dis.get_instructions(inner))
+    return frozenset(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -76,7 +86,8 @@ class Rebuilder:
         copy.__kwdefaults__ = self._read(keywords, [*keywords, *names], ())
         self._done[source] = self._on_function(copy)
 
-        scope |= self._read(source.__globals__, names, ())
+        loaded = {k: source.__globals__[k] for k in _globals_of(code) if k in source.__globals__}
+        scope |= self._read(loaded, names, ())
         for cell, original in zip(cells, source.__closure__ or (), strict=True):
             cell.cell_contents = self._value(_contents(original), names)
         return self._done[source]

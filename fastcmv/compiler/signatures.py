@@ -33,17 +33,17 @@ _HINTS = {
 }
 
 
-def _tuple_type(fields: tuple[str, ...], kinds: Sequence[Any]) -> Any:
+def tuple_type(fields: tuple[str, ...], kinds: Sequence[Any]) -> Any:
     return types.BaseTuple.from_types(kinds, names_class(fields))
 
 
-def _type_of(argument: Argument, form: str) -> Any:
+def type_of(argument: Argument, form: str) -> Any:
     if isinstance(argument, Generator):
         return Draws._numba_type_
     if isinstance(argument, Bundle):
-        return _tuple_type(argument.names, [_type_of(slot, "array") for slot in argument.slots])
+        return tuple_type(argument.names, [type_of(slot, "array") for slot in argument.slots])
     if form == "other" and argument.size == 1:
-        return _type_of(Slot("", () if argument.shape else (1,)), "array")
+        return type_of(Slot("", () if argument.shape else (1,)), "array")
     if not argument.shape:
         return types.float64
     if form == "tuple" and len(argument.shape) == 1 and argument.size <= _LONGEST_TUPLE:
@@ -56,7 +56,7 @@ def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> 
 
     def kind(name: str, form: str) -> Any:
         if name in given:
-            return _type_of(given[name], form)
+            return type_of(given[name], form)
         if name == "out" and out_ndim:
             return types.Array(types.float64, out_ndim, "C")
         if name not in defaults:

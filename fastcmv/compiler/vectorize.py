@@ -14,13 +14,14 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core import cgutils, ir
+from numba.core import ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.ir_utils import build_definitions
+from numba.core.ir_utils import build_definitions, find_const, guard
 from numba.core.typed_passes import NopythonTypeInference
 from numba.core.untyped_passes import ReconstructSSA
 from numba.extending import intrinsic, overload
 
+from fastcmv.compiler.forwarding import forward
 from fastcmv.compiler.function import UserFunction, read_signature
 from fastcmv.compiler.names import is_vector
 from fastcmv.compiler.rebuild import Rebuilder, module_with
@@ -28,6 +29,7 @@ from fastcmv.kernels import maths
 from fastcmv.kernels.jit import INLINE, OPTIONS, WideCompiler
 
 _REAL = (types.Float, types.Integer, types.Boolean)
+_POWERS = (operator.pow, operator.ipow)
 _KEEPS_INTEGERS = (maths.pow, maths.remainder, maths.fmod)
 
 
@@ -39,17 +41,9 @@ def _stand_in(original: Any, scalar: Any) -> Any:
     def stand_in(typing: Any, *kinds: Any) -> Any:
         real = len(kinds) == arity and all(isinstance(kind, _REAL) for kind in kinds)
         real = real and (on_integers or any(isinstance(kind, types.Float) for kind in kinds))
-        target = typing.resolve_value_type(scalar if real else original)
-        inner = typing.resolve_function_type(
-            target, (types.float64,) * arity if real else kinds, {}
-        )
-
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            given = zip(cgutils.unpack_tuple(builder, arguments[0]), kinds, inner.args, strict=True)
-            values = [context.cast(builder, *each) for each in given]
-            return context.get_function(target, inner)(builder, values)
-
-        return inner.return_type(types.StarArgTuple.from_types(kinds)), generate
+        if real:
+            return forward(typing, scalar, kinds, [types.float64] * arity)
+        return forward(typing, original, kinds)
 
     stand_in.__name__ = original.__name__
     return intrinsic(stand_in)
@@ -83,31 +77,48 @@ def _choose_clip(a: Any, a_min: Any, a_max: Any) -> Any:
     return lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)
 
 
+@intrinsic
+def _abs(typing: Any, *kinds: Any) -> Any:
+    """Numba's own takes no arrays."""
+    return forward(typing, np.abs if isinstance(kinds[0], types.Array) else abs, kinds)
+
+
 _SWAPS: dict[Any, Any] = {
     original: _stand_in(original, scalar)
     for original, scalar in (maths.UNARY | maths.BINARY).items()
 } | {np.where: _where, np.clip: _clip}
 _OPERATORS = {
-    **{each: _stand_in(each, maths.pow) for each in (operator.pow, operator.ipow)},
+    **{each: _stand_in(each, maths.pow) for each in _POWERS},
     **{each: _stand_in(each, maths.remainder) for each in (operator.mod, operator.imod)},
 }
 
 
-def _swapped(value: Any) -> Any:
+def swapped(value: Any) -> Any:
     return _SWAPS.get(value, value) if callable(value) and isinstance(value, Hashable) else value
 
 
 @functools.cache
 def _with_vector_maths(module: Any) -> Any:
-    swaps = {name: new for name, old in vars(module).items() if (new := _swapped(old)) is not old}
+    swaps = {name: new for name, old in vars(module).items() if (new := swapped(old)) is not old}
     return module_with(module, {**swaps, "random": None})  # also by any other name for numpy
 
 
-def _is_cheap_power(expression: Any) -> bool:
-    """LLVM turns a constant whole power into products, and a half into a square root."""
-    exponent = expression.static_rhs
+def scalar_operator(function_ir: Any, operation: Any, right: Any) -> Any:
+    """The stand-in for a binary operator, or None if Numba's own vectorises.
+
+    LLVM turns a constant whole power into products, and a half into a square root.
+    """
+    exponent = guard(find_const, function_ir, right) if operation in _POWERS else None
     cheap = isinstance(exponent, int) or (isinstance(exponent, float) and exponent in (0.5, 2))
-    return cheap and expression.fn is operator.pow
+    return None if cheap else _OPERATORS.get(operation)
+
+
+def call_in_place_of(block: Any, assignment: Any, function: Any, operands: list[Any]) -> None:
+    at = assignment.loc
+    name = block.scope.redefine("$operator", at)
+    loaded = ir.Assign(ir.Global("operator", function, at), name, at)
+    block.body.insert(block.body.index(assignment), loaded)
+    assignment.value = ir.Expr.call(name, operands, (), at)
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
@@ -120,13 +131,10 @@ class _SwapOperators(FunctionPass):
     def run_pass(self, state: Any) -> bool:
         for block in state.func_ir.blocks.values():
             for assignment in list(block.find_insts(ir.Assign)):
-                old, at = assignment.value, assignment.loc
+                old = assignment.value
                 is_binary = isinstance(old, ir.Expr) and old.op.endswith("binop")
-                if is_binary and old.fn in _OPERATORS and not _is_cheap_power(old):
-                    function = block.scope.redefine("$operator", at)
-                    loaded = ir.Assign(ir.Global("operator", _OPERATORS[old.fn], at), function, at)
-                    block.body.insert(block.body.index(assignment), loaded)
-                    assignment.value = ir.Expr.call(function, [old.lhs, old.rhs], (), at)
+                if is_binary and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
+                    call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
         state.func_ir._definitions = build_definitions(state.func_ir.blocks)
         return True
 
@@ -163,19 +171,24 @@ class _VectorCompiler(WideCompiler):
 
 
 def _jit(function: FunctionType) -> Any:
+    function.__globals__.setdefault("abs", _abs)
     options = OPTIONS | INLINE | {"boundscheck": True, "pipeline_class": _VectorCompiler}
     return numba.njit(**options)(function)
 
 
 def _on_value(value: Any) -> Any:
-    return _with_vector_maths(value) if value is np or value is math else _swapped(value)
+    return _with_vector_maths(value) if value is np or value is math else swapped(value)
+
+
+def by_position(function: UserFunction, on_value: Any, jit: Any) -> tuple[Any, dict[str, Any]]:
+    """A dispatcher that takes every argument by position, and the compiled form of its defaults."""
+    top = Rebuilder(on_value, jit).function(function.python).py_func
+    count = top.__code__.co_argcount + top.__code__.co_kwonlyargcount
+    code = top.__code__.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
+    defaults = read_signature(function.name, top, function.allowed)[1]
+    return jit(FunctionType(code, dict(top.__globals__), closure=top.__closure__)), defaults
 
 
 @functools.cache
 def vectorized(function: UserFunction) -> tuple[Any, dict[str, Any]]:
-    """A dispatcher that takes every argument by position, and the compiled form of its defaults."""
-    top = Rebuilder(_on_value, _jit).function(function.python).py_func
-    count = top.__code__.co_argcount + top.__code__.co_kwonlyargcount
-    code = top.__code__.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
-    defaults = read_signature(function.name, top, function.allowed)[1]
-    return _jit(FunctionType(code, top.__globals__, closure=top.__closure__)), defaults
+    return by_position(function, _on_value, _jit)

@@ -109,10 +109,10 @@ class Assembly:
 
     def loop(self, function: Part | None) -> int:
         """A loop of its own, which fills scratch from the first row."""
-        return tile_loop((function,), self.tile_size) if isinstance(function, Bound) else 0
+        return tile_loop((function,), self.tile_size, True) if isinstance(function, Bound) else 0
 
     def coefficients_loop(self) -> int:
-        return tile_loop(tuple(self._varying), self.tile_size)
+        return tile_loop(tuple(self._varying), self.tile_size, True)
 
 
 _SQUARE = ("rest", "precision", "pull", "jitter")

@@ -73,7 +73,7 @@ class SumsBuilder:
     def finish(self) -> Sums:
         """The sums so far. More may follow, in a loop of their own that leaves these bits alone."""
         if self._new:
-            loop = tile_loop(tuple(self._new), self._particles.tile_size)
+            loop = tile_loop(tuple(self._new), self._particles.tile_size, True)
             self._loops.append((loop, self._rows[self._new[0]]))
             self._new = []
         after = FIRST + 2 * len(self._variables)

@@ -1,0 +1,168 @@
+"""The dozen models at four sizes, beside NumPy, JAX and plain Numba.
+
+Each gives the filter's mean and variance at every step, and returns the last mean of the first
+component. A size is left out where the peers would need more than 2 GB for one array of states.
+"""
+
+import collections
+import functools
+
+import numba
+import numpy as np
+
+import fastcmv as fc
+
+from . import Comparison, Job
+from ._wide_models import CASES, Case
+
+DT = 0.01
+STEPS = {10: 1000, 10**3: 1000, 10**5: 50, 10**7: 5}
+
+
+def increments(n: int) -> np.ndarray:
+    return DT**0.5 * np.random.default_rng(1).standard_normal(STEPS[n])
+
+
+def ours(case: Case, n: int) -> Job:
+    constant = np.ndim(case.diffusion) == 0 and not callable(case.diffusion)
+    model = fc.Model(
+        drift=case.drift,
+        diffusion=np.full(np.shape(case.start), case.diffusion) if constant else case.diffusion,
+        sensor=case.sensor,
+        initial=case.start,
+        params=case.params,
+    )
+    observations = fc.Observations.from_increments(increments(n), dt=DT)
+    options = {"ess_threshold": 1.0} if case.always_resample else {"resample": None}
+    return lambda: fc.run_filter(model, observations, n, seed=1, **options).mean[-1].flat[0]
+
+
+def array_step(case: Case, xp, special, x, log_w, z, u, dy):
+    drift, noise, h = case.arrays(xp, special, x)
+    if np.ndim(noise) == 3:
+        kick = (noise * z[:, None, :]).sum(-1)
+    else:
+        kick = z @ noise.T if np.ndim(noise) == 2 else noise * z
+    x, log_w = x + drift * DT + DT**0.5 * kick, log_w + h * (dy - 0.5 * h * DT)
+    w = xp.exp(log_w - log_w.max())
+    w /= w.sum()
+    mean = w @ x
+    moments = mean, w @ (x - mean) ** 2
+    if case.always_resample:
+        ends = xp.clip(xp.ceil(xp.cumsum(w) * len(w) - u), 0, len(w)).astype(int)
+        if xp is np:
+            marks = np.bincount(ends, minlength=len(w) + 1)
+        else:
+            marks = xp.zeros(len(w) + 1, int).at[ends].add(1)
+        x, log_w = x[xp.minimum(xp.cumsum(marks[:-1]), len(w) - 1)], xp.zeros(len(w))
+    return x, log_w, moments
+
+
+def with_numpy(case: Case, n: int) -> Job:
+    from scipy import special
+
+    def job() -> float:
+        rng, x, log_w = np.random.default_rng(1), np.array([case.start]).repeat(n, 0), np.zeros(n)
+        for dy in increments(n):
+            z = rng.standard_normal(x.shape)
+            x, log_w, moments = array_step(case, np, special, x, log_w, z, rng.random(), dy)
+        return np.ravel(moments[0])[0]
+
+    return job
+
+
+def with_jax(case: Case, n: int) -> Job:
+    import jax
+    import jax.numpy as jnp
+    from jax.scipy import special
+
+    jax.config.update("jax_enable_x64", True)
+
+    def step(carry, given):
+        keys = jax.random.split(given[0])
+        z, u = jax.random.normal(keys[0], carry[0].shape), jax.random.uniform(keys[1])
+        *carry, moments = array_step(case, jnp, special, *carry, z, u, given[1])
+        return carry, moments
+
+    @jax.jit
+    def run(key, dy):
+        start = [jnp.array([case.start]).repeat(n, 0), jnp.zeros(n)]
+        return jax.lax.scan(step, start, (jax.random.split(key, len(dy)), dy))[1]
+
+    return lambda: np.ravel(run(jax.random.key(1), increments(n))[0][-1])[0]
+
+
+def _jitted(function):
+    """With its helpers, as a user of Numba would have decorated them."""
+    helpers = {
+        name: numba.njit(function.__globals__[name], fastmath=True)
+        for name in function.__code__.co_names
+        if getattr(function.__globals__.get(name), "__module__", None) == function.__module__
+    }
+    copy = type(function)(function.__code__, function.__globals__ | helpers)
+    return numba.njit(copy, fastmath=True)
+
+
+def with_plain_numba(case: Case, n: int) -> Job:
+    drift, sensor, resamples = _jitted(case.drift), _jitted(case.sensor), case.always_resample
+    d, fixed = np.size(case.start), case.diffusion
+    noise = _jitted(fixed) if callable(fixed) else numba.njit(lambda x, p: fixed)
+    p = collections.namedtuple("Params", [*case.params, "unused"])(*case.params.values(), 0.0)
+    full = np.ndim(noise(np.array(case.start)[()], p)) == 2
+
+    def move_scalar(x, i, p):
+        h = sensor(x[i, 0], p)
+        x[i, 0] += drift(x[i, 0], p) * DT + noise(x[i, 0], p) * DT**0.5 * np.random.randn()  # noqa: NPY002
+        return h
+
+    def move_vector(x, i, p):
+        b, s, h = drift(x[i], p), noise(x[i], p), sensor(x[i], p)
+        for j in range(d):
+            z = DT**0.5 * np.random.randn()  # noqa: NPY002
+            x[i, j] += b[j] * DT
+            if full:
+                for k in range(d):
+                    x[i, k] += s[k][j] * z
+            else:
+                x[i, j] += s * z
+        return h
+
+    move = numba.njit(move_vector if d > 1 else move_scalar, fastmath=True)
+
+    @numba.njit(parallel=n > 1000, fastmath=True)
+    def run(x, dys, p):
+        log_w, moments = np.zeros(n), np.empty((len(dys), 2, d))
+        for k in range(len(dys)):
+            for i in numba.prange(n):
+                h = move(x, i, p)
+                log_w[i] += h * (dys[k] - 0.5 * h * DT)
+            w = np.exp(log_w - log_w.max())
+            w /= w.sum()
+            moments[k, 0] = w @ x
+            moments[k, 1] = w @ (x * x) - moments[k, 0] ** 2
+            if resamples:
+                old, level, j, u = x.copy(), w[0] * n, 0, np.random.rand()  # noqa: NPY002
+                for i in range(n):
+                    while level < i + u and j < n - 1:
+                        j += 1
+                        level += w[j] * n
+                    x[i, 0], log_w[i] = old[j, 0], 0.0
+        return moments[-1, 0, 0]
+
+    return lambda: run(np.tile(np.ravel(case.start), (n, 1)), increments(n), p)
+
+
+PEERS = {"JAX": with_jax, "NumPy": with_numpy, "plain Numba": with_plain_numba}
+COMPARISONS = [
+    Comparison(
+        f"wide: {name}, N = 10^{round(np.log10(n))}",
+        functools.partial(ours, case, n),
+        {peer: functools.partial(build, case, n) for peer, build in PEERS.items()},
+        tolerance=(300 if n <= 1000 and "Lorenz" in name else 10) / n**0.5,  # chaos spreads them
+        items=n * steps,
+        slow=True,
+    )
+    for n, steps in STEPS.items()
+    for name, case in CASES.items()
+    if n * np.size(case.start) <= 2.5e8
+]

@@ -1,0 +1,46 @@
+"""Read what LLVM made of a function."""
+
+import re
+from typing import Any
+
+_LANES = "fastcmv.lanes"
+_CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
+
+
+def llvm_of(compiled: Any) -> str:
+    """The optimised code of one function, with whatever was inlined into it."""
+    return str(compiled.library.get_function(compiled.fndesc.llvm_func_name))
+
+
+def calls(code: str) -> list[str]:
+    return list(dict.fromkeys(_CALL.findall(code)))
+
+
+def builds_arrays(code: str) -> bool:
+    return any(re.match("NRT_MemInfo_(alloc|new)", name) for name in calls(code))
+
+
+def has_loop(code: str) -> bool:
+    """Whether some branch goes back to an earlier block."""
+    seen = set()
+    for label, target in re.findall(r'^"?([\w.$-]+)"?:|label %"?([\w.$-]+)', code, re.MULTILINE):
+        if target and target in seen:
+            return True
+        seen.add(label)
+    return False
+
+
+def mark_lane_loop(module: Any, back_branch: Any) -> None:
+    """Name the loop over particles, so that it can be told from the user's own loops."""
+    identity = module.add_metadata([module.get_unique_name("loop")])
+    identity.operands = identity, module.add_metadata([_LANES])  # LLVM wants it to name itself
+    back_branch.set_metadata("llvm.loop", identity)
+
+
+def lanes_vectorised(compiled: Any) -> bool:
+    code = compiled.library.get_llvm_str()
+    nodes = dict(re.findall(r'^(!\d+) = !\{!"([\w.]+)"', code, re.MULTILINE))
+    loops = re.findall(r"^!\d+ = distinct !\{(.*)\}", code, re.MULTILINE)
+    wanted = {_LANES, "llvm.loop.isvectorized"}
+    in_vectors = bool(re.search(r"<(vscale x )?\d+ x double>", code))  # not merely interleaved
+    return in_vectors and any(wanted <= set(map(nodes.get, each.split(", "))) for each in loops)

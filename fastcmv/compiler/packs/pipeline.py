@@ -1,0 +1,95 @@
+"""The compiler pipeline in which every operator also takes packs."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import ir
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.ir_utils import build_definitions
+from numba.core.untyped_passes import ReconstructSSA
+from numba.extending import intrinsic
+
+from fastcmv.compiler.forwarding import forward
+from fastcmv.compiler.packs.kinds import PackArray, holds_packs
+from fastcmv.compiler.packs.lifting import lifted
+from fastcmv.compiler.vectorize import call_in_place_of, scalar_operator
+from fastcmv.kernels.jit import INLINE, OPTIONS, WideCompiler
+
+_NOT_ELEMENTWISE = (operator.is_, operator.is_not, operator.contains, operator.not_)
+
+
+def with_packs(original: Any, replacement: Any, when: Callable[[Any], bool] = holds_packs) -> Any:
+    """Calls ``replacement`` if an argument holds packs, and else ``original``."""
+
+    def choose(typing: Any, *kinds: Any) -> Any:
+        return forward(typing, replacement if any(map(when, kinds)) else original, kinds)
+
+    return intrinsic(choose)
+
+
+@functools.cache
+def _in_place(original: Any, plain: Any) -> Any:
+    def update(target: Any, other: Any) -> Any:
+        target[:] = plain(target, other)
+        return target
+
+    updating = pack_jit(update)
+
+    def choose(typing: Any, *kinds: Any) -> Any:
+        if isinstance(kinds[0], PackArray):
+            return forward(typing, updating, kinds)
+        return forward(typing, original if isinstance(kinds[0], types.Array) else plain, kinds)
+
+    return intrinsic(choose)
+
+
+def _operator(function_ir: Any, expression: Any) -> Any:
+    from fastcmv.compiler.packs.arrays import MATMUL
+
+    if expression.fn is operator.matmul:
+        return MATMUL
+    if expression.op == "unary":
+        return lifted(expression.fn)
+    function = expression.immutable_fn if expression.op == "inplace_binop" else expression.fn
+    plain = lifted(scalar_operator(function_ir, function, expression.rhs) or function)
+    return _in_place(expression.fn, plain) if expression.op == "inplace_binop" else plain
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _LiftOperators(FunctionPass):
+    _name = "fastcmv_lift_operators"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for assignment in list(block.find_insts(ir.Assign)):
+                old = assignment.value
+                if not isinstance(old, ir.Expr):
+                    continue
+                if old.op == "build_list" and old.items:  # changing it then fails to type
+                    assignment.value = ir.Expr.build_tuple(old.items, old.loc)
+                elif old.op.endswith(("unary", "binop")) and old.fn not in _NOT_ELEMENTWISE:
+                    operands = [old.value] if old.op == "unary" else [old.lhs, old.rhs]
+                    call_in_place_of(block, assignment, _operator(state.func_ir, old), operands)
+        state.typingctx.refresh()  # it must learn of the functions just lifted
+        state.func_ir._definitions = build_definitions(state.func_ir.blocks)
+        return True
+
+
+class _PackCompiler(WideCompiler):
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        pipeline.add_pass_after(_LiftOperators, ReconstructSSA)
+        pipeline.finalize()
+        return [pipeline]
+
+
+def pack_jit(function: Any, *, boundscheck: bool = True) -> Any:
+    own = {"boundscheck": boundscheck, "pipeline_class": _PackCompiler, "no_cpython_wrapper": True}
+    return numba.njit(**OPTIONS | INLINE | own)(function)
