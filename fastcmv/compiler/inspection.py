@@ -1,5 +1,6 @@
 """Read what LLVM made of a function."""
 
+import graphlib
 import re
 from typing import Any
 
@@ -21,12 +22,12 @@ def builds_arrays(code: str) -> bool:
 
 
 def has_loop(code: str) -> bool:
-    """Whether some branch goes back to an earlier block."""
-    seen = set()
-    for label, target in re.findall(r'^"?([\w.$-]+)"?:|label %"?([\w.$-]+)', code, re.MULTILINE):
-        if target and target in seen:
-            return True
-        seen.add(label)
+    blocks = re.findall(r'^"?([\w.$-]+)"?: *; preds = (.*)', code, re.MULTILINE)
+    graph = {label: re.findall(r'%"?([\w.$-]+)', before) for label, before in blocks}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError:
+        return True
     return False
 
 

@@ -175,7 +175,12 @@ for _name, _function in _OF_VECTORS.items():
 def summed_over_channels(density: Any) -> Any:
     """A function of `logpdf`. Unlike a ufunc, it stretches no vector of length one."""
     each = lifted(density, stretches=False)
-    total = _unchecked(lambda y, *others: _sum(each(y[:], *others)))
+    by_arity = {
+        2: lambda y, a: _sum(each(y[:], a)),
+        3: lambda y, a, b: _sum(each(y[:], a, b)),
+        4: lambda y, a, b, c: _sum(each(y[:], a, b, c)),
+    }
+    total = _unchecked(by_arity[density.__code__.co_argcount])
     return with_packs(lifted(density, over_arrays=False), total, _is_vector)
 
 
