@@ -1,5 +1,6 @@
 """Many runs across the cores."""
 
+import bisect
 import concurrent.futures
 import math
 import threading
@@ -35,33 +36,35 @@ def run_many(runs: Iterable[Any], *, progress: Progress = "auto") -> list[Result
     """
     check_progress(progress)
     groups = read_groups(runs)
-    results: list[Any] = [None] * sum(len(group.requests) for group in groups)
-    least = _least_to_run_alone(groups)
-    if small := [group for group in groups if group.options.n_particles < least]:
-        _Crew(small, results).run(progress)
-    for group in groups:
-        for number, model, seed in group.requests * (group.options.n_particles >= least):
+    crew = _Crew(groups)
+    crew.run(progress)
+    for group in crew.large:
+        for number, model, seed in group.requests:
             own: dict[str, Any] = {"model": model, "seed": seed, "progress": progress}
             with naming_the_run(number):
-                results[number] = run_filter(**group.arguments | own)
-    return results
-
-
-def _least_to_run_alone(groups: list[Group]) -> int:
-    """From this size on a run gets all the cores. If there are plenty, a core each is faster."""
-    least = 2 * WORK_PER_THREAD
-    count = sum(len(group.requests) for group in groups if group.options.n_particles >= least)
-    return least if count < 4 * MAX_THREADS else 4 * least * MAX_THREADS
+                crew.results[number] = run_filter(**group.arguments | own)
+    return crew.results
 
 
 class _Crew:
     """Threads that take turns in Python, so one prepares a batch while the others compute."""
 
-    def __init__(self, groups: list[Group], results: list[Any]) -> None:
-        self.results, self.turn, self.stopped = results, threading.Lock(), False
-        self.done, self.total = 0, sum(len(group.requests) for group in groups)
+    def __init__(self, groups: list[Group]) -> None:
+        self._sizes = sorted(group.options.n_particles for group in groups for _ in group.requests)
+        self.results: list[Any] = [None] * len(self._sizes)
+        self.large = [group for group in groups if self.is_large(group, group.options.n_particles)]
+        self._groups = [
+            each for each in groups if not self.is_large(each, each.options.n_particles)
+        ]
+        self.done, self.total = 0, sum(len(group.requests) for group in self._groups)
+        self.turn, self.stopped = threading.Lock(), False
         self.least_ess: dict[Any, tuple[float, int, Group]] = {}  # for each structure
-        self._groups = groups
+
+    def is_large(self, group: Group, work: float) -> bool:
+        """Whether a run of so much ``work`` a step is faster on all the cores than on one."""
+        usable = work // WORK_PER_THREAD
+        peers = len(self._sizes) - bisect.bisect_left(self._sizes, group.options.n_particles)
+        return usable >= 8 * MAX_THREADS or min(usable, MAX_THREADS) > peers
 
     def run(self, progress: Progress) -> None:
         with team(self.total * WORK_PER_THREAD) as threads:
@@ -107,7 +110,8 @@ class _Hand:
     """One thread. It keeps its engine for as long as the runs fit it."""
 
     def __init__(self, crew: _Crew) -> None:
-        self._crew, self._fits, self._steps = crew, (), 1
+        self._crew, self._steps = crew, 1
+        self._fits: Any = None
 
     def work(self) -> None:
         crew = self._crew
@@ -123,17 +127,28 @@ class _Hand:
             raise
 
     def _prepare(self) -> Batch | None:
-        if self._crew.stopped or not (taken := next(self._crew.batches, None)):
-            return None
-        self._group, plan, self._requests = taken
+        crew = self._crew
+        while not crew.stopped and (taken := next(crew.batches, None)):
+            self._group, plan, self._requests = taken
+            self._fit_engine(plan)
+            if not crew.is_large(self._group, self._replay.engine.work):
+                return self._fill()
+            # Few particles, but costly terms or many cells.
+            crew.large.append(self._group._replace(requests=self._requests))
+            crew.total -= len(self._requests)
+        return None
+
+    def _fit_engine(self, plan: Plan) -> None:
+        (structure, options, given, _), (number, model, _) = self._group, self._requests[0]
+        if (structure, plan.layout) != self._fits:
+            with naming_the_run(number):
+                self._replay = Replay(model, given["observations"], options, given["inputs"])
+            self._fits, self._steps = (structure, plan.layout), 1
+        self._replay.schedule, self._replay.clock = plan
+
+    def _fill(self) -> Batch:
         number, model, seed = self._requests[0]
         try:
-            fits: Any = self._group.structure, plan.layout
-            if fits != self._fits:
-                given, options = self._group.arguments, self._group.options
-                self._replay = Replay(model, given["observations"], options, given["inputs"])
-                self._fits, self._steps = fits, 1
-            self._replay.schedule, self._replay.clock = plan
             batch = Batch(self._replay.start(model, seed), len(self._requests))
             for number, model, seed in self._requests[1:]:  # noqa: B007 - an error needs it
                 batch.add(model, seed)

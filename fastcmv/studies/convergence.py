@@ -46,8 +46,12 @@ def convergence_in_particles(
         exact: from observations to a dict of the model's measure terms, a row for each time.
         reference: otherwise the true measure is that of an independent cloud of this size, by
             default 50 times the largest.
-        options: ``repeats``, ``seed``, ``alpha``, ``beta``, ``n_times``, ``component`` and
-            ``progress``, as in `run_study`.
+
+    Other options, beside ``seed`` and ``progress``:
+        repeats: runs on each data set: by default 20 on a single one, else 1.
+        alpha, beta: of the multiplier Ψ = exp(-alpha A) and the stopping time, when A passes beta.
+        n_times: at how many times to take the ``history``, at most; by default 11.
+        component: of the state, for W1.
     """
     sizes = _sizes(n_particles)
 
@@ -137,14 +141,7 @@ def run_study(
     component: int = 0,
     progress: Progress = "auto",
 ) -> Convergence:
-    """What the three studies share.
-
-    Args:
-        repeats: runs on each data set: by default 20 on a single one, else 1.
-        alpha, beta: of the multiplier Ψ = exp(-alpha A) and the stopping time, when A passes beta.
-        n_times: at how many times to take the ``history``, at most.
-        component: of the state, for W1.
-    """
+    """What the three studies share. `convergence_in_particles` explains the options."""
     check_progress(progress)
     sets, seed = _data_sets(observations), settle_seed(seed)
     least = 2 if len(sets) == 1 else 1

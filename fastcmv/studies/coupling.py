@@ -95,7 +95,7 @@ class Coupling:
         engine = Engine(builder, clock.kind, () if clock.flat else (clock.n_channels,), key, seed)
         engine.run.motion.refinement = grid.refinement
         if grid.refinement > 1:
-            require_seen_noise(engine.run)
+            require_seen_noise(model, engine.run)
         engine.load(schedule)
         return engine
 
@@ -143,9 +143,9 @@ class Coupling:
 
     def _walk(self, loop: Callable[[int], int]) -> None:
         first, leader = self._members[0][1][0], self._leader
-        work = sum(engine.particles.n + 64 for _, engines in self._members for engine in engines)
+        work = sum(engine.work + 64 for _, engines in self._members for engine in engines)
         total = int(first.schedule.steps.sum())
-        with team(work + self._design.reference) as threads:
+        with team(work + (leader.work if leader else 0)) as threads:
             self._lockstep.threads = threads
             if leader:
                 leader.particles.threads = min(threads, len(leader.particles.workers))

@@ -77,12 +77,11 @@ def require_refinable(model: Model, observations: Observations) -> None:
         )
 
 
-def require_seen_noise(run: Run) -> None:
-    if (
-        run.path.take_in
-        and run.path.common.rows
-        and run.path.gain.shape[1] < run.path.gain.shape[2]
-    ):
+def require_seen_noise(model: Model, run: Run) -> None:
+    if not model.has("common_diffusion") or model.cells is not None:
+        return
+    _, channels, sources = run.path.gain.shape
+    if sources > channels:
         raise ValueError(
             f"sensor_noise has more sources than channels, {_UNSHARED}; move the part of "
             "common_diffusion that is not observed into diffusion"

@@ -57,7 +57,7 @@ def test_runs_that_differ_in_anything_have_the_bits_of_run_filter():
         )
     ]
     runs += [sampled(n, seed) for seed in range(12) for n in (7, 600)]
-    runs.insert(5, {"model": LINEAR, "observations": paths[2], "n_particles": 9000, "seed": 1})
+    runs.insert(5, {"model": LINEAR, "observations": paths[2], "n_particles": 70_000, "seed": 1})
     results = fc.run_many(iter(runs))
     assert any(result.resampled.any() for result in results)
     for run, result in zip(runs, results, strict=True):
@@ -96,9 +96,13 @@ def test_a_large_run_is_free_to_take_all_the_cores(monkeypatch):
             return threads
 
     monkeypatch.setattr(ensemble, "run_filter", count_threads)
-    small, large = fc.run_many([(LINEAR, path(0), 10), (LINEAR, path(0), 10**6)])
+    image = fc.Model(sensor=lambda x, u: x * u, initial=0, cells=fc.Cells.grid((0, 1), 20_000))
+    frames = fc.Observations.from_increments(np.zeros((2, 20_000)), dt=0.1)
+    small, large, costly = fc.run_many(
+        [(LINEAR, path(0), 10), (LINEAR, path(0), 10**7), (image, frames, 4000)]
+    )
     assert isinstance(small, fc.Result)
-    assert large == min(MAX_THREADS, numba.get_num_threads())
+    assert large == costly == min(MAX_THREADS, numba.get_num_threads())
 
 
 @pytest.mark.parametrize("n", [7, 100_000])

@@ -123,6 +123,17 @@ def test_euler_has_strong_order_one_with_additive_noise():
     assert study.slope.value == pytest.approx(2, abs=0.25)
 
 
+def test_one_cell_of_unit_mass_is_one_channel():
+    shared = {"drift": lambda x: -x, "diffusion": 0.5, "common_diffusion": 0.3, "initial": 1.0}
+    plain, celled = (
+        fc.studies.convergence_in_step(
+            fc.Model(sensor=lambda x: x, cells=cells, **shared), path(16), 30, [0.5, 0.25], seed=1
+        )
+        for cells in (None, fc.Cells.grid((0, 1), 1))
+    )
+    np.testing.assert_allclose(celled.samples["error"], plain.samples["error"], 1e-9)
+
+
 def test_steps_between_samples_give_the_exact_strong_error():
     steps, fine = np.array([0.5, 0.25, 0.125]), 1 / 32
     study = fc.studies.convergence_in_step(SAMPLED, SAMPLES, 4000, steps, finest=fine, seed=5)
