@@ -12,7 +12,7 @@ from fastcmv.filtering.batch import Batch, advance_batch
 from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.filter import run_filter
 from fastcmv.filtering.progress import Progress, check_progress, in_slices
-from fastcmv.filtering.replay import Plan, Replay, plan_run
+from fastcmv.filtering.replay import Plan, Replay, plan_run, step_work
 from fastcmv.filtering.requests import Group, Request, name_the_run, naming_the_run, read_groups
 from fastcmv.filtering.state import ESS
 from fastcmv.kernels.threads import MAX_THREADS, WORK_PER_THREAD, team
@@ -131,7 +131,7 @@ class _Hand:
         while not crew.stopped and (taken := next(crew.batches, None)):
             self._group, plan, self._requests = taken
             self._fit_engine(plan)
-            if not crew.is_large(self._group, self._replay.engine.work):
+            if not crew.is_large(self._group, step_work(self._replay.engine)):
                 return self._fill()
             # Few particles, but costly terms or many cells.
             crew.large.append(self._group._replace(requests=self._requests))

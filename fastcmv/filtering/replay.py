@@ -31,6 +31,12 @@ def plan_run(model: Model, observations: Observations, options: Options, inputs:
     return Plan(*plan(observations, None, dt=options.dt, discrete=model.discrete, inputs=parsed))
 
 
+def step_work(engine: Engine) -> float:
+    """The cost of one step, in the units of `team`."""
+    extra = engine.run.path.cost + engine.builder.planner.work_per_particle - 1
+    return engine.particles.n * (engine.particles.components + extra)
+
+
 class Replay:
     """Plans, compiles and allocates once. Each run has the bits that `run_filter` would give.
 

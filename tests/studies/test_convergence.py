@@ -107,6 +107,23 @@ def test_a_reference_cloud_stands_for_the_exact_measure():
     np.testing.assert_allclose(distance[:-1] / distance[1:], 2, 0.25)
 
 
+def test_a_term_of_each_particle_is_lent_too():
+    data, sizes = path(10), [10, 40]
+    paired = fc.Model(
+        drift=lambda x, m: -0.5 * x + m.pull,
+        diffusion=0.6,
+        common_diffusion=0.3,
+        sensor=lambda x, m: x + m.pull,
+        initial=1.0,
+        measure={"pull": fc.Interaction(lambda x, other: 0.5 * (other - x))},
+    )
+    found, wanted = (
+        fc.studies.convergence_in_particles(model, data, sizes, reference=1500, seed=8)
+        for model in (paired, LINEAR.with_params(c=0.5, cbar=0.5))
+    )
+    np.testing.assert_allclose(found.samples["error"], wanted.samples["error"], 1e-7)
+
+
 def test_threads_change_no_bit():
     def errors():
         study = fc.studies.convergence_in_particles(LINEAR, path(9), [30, 300], seed=3, n_times=1)
