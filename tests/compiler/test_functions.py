@@ -14,7 +14,7 @@ import fastcmv as fc
 from fastcmv.compiler.binding import bind
 from fastcmv.compiler.frame import Bundle, Slot
 from fastcmv.compiler.function import UserFunction
-from fastcmv.compiler.loops import _LOOPS, tile_loop
+from fastcmv.compiler.loops import compiled_loop
 from fastcmv.measure.evaluate import evaluate
 from tests.vector_loops import assert_vectorised
 
@@ -151,5 +151,4 @@ def test_typical_functions_vectorise(shape, f):
         "p": Bundle.packed("params", {"a": (), "b": (2,)}),
     }
     bound = bind(UserFunction("f", f, [*available, "out"]), available, lambda _: 1.0, [shape])
-    tile_loop((bound,), 512)
-    assert_vectorised(next(loop for group, loop in _LOOPS.values() if group == (bound,)))
+    assert_vectorised(compiled_loop((bound,), 512, False))
