@@ -13,7 +13,7 @@ from fastcmv.kernels.arrays import Floats
 
 _ROUNDS = 30
 _REPEATS = 12  # runs at one point, to measure the noise
-_FINAL_RUNS = 500  # give the standard errors to a few percent
+_FINAL_RUNS = 1200  # at a noise of 1; they give the standard errors to about 10 %
 
 
 class Summit(NamedTuple):
@@ -34,32 +34,46 @@ def climb(
     d = len(start)
     region = Region.around(start, 2 * np.linalg.cholesky(spread), np.zeros(d), box)
     repeats = _repeat(likelihood, start, rng)
-    usual, near = 7 * Surface.unknowns(d), False
+    seen, scores, near = np.empty((0, d)), np.empty(0), False
     covariance, side = np.full((d, d), np.nan), np.zeros(d, np.int64)
     for _ in range(_ROUNDS):
-        noise = float(repeats.std()) if len(repeats) > 1 else 1.0
-        # In standard errors squared: wide enough for the fall to stand clear of the noise.
-        variance = min(max(2 * noise, 0.2), max(2.0, noise))
-        wanted = (d + 2) * variance
-        count = max(usual, int(near * _FINAL_RUNS * min(2.0, 2 * noise / variance) ** 2))
-        count *= 2 if side.any() else 1  # half a region shows less
-        points = region.draw(count, box, rng)
-        values = likelihood.at_each(points, rng)
-        kept = _usable(values)
-        if kept.sum() < max(count / 4, 2 * Surface.unknowns(d)):
-            region = Region(region.centre, region.width / 3, region.shape, region.skew / 3)
+        noise = _noise(repeats)
+        wanted, count = _plan(d, noise, near, side.any())
+        points, earlier = region.draw(count, box, rng), region.holds(seen)
+        seen, scores = np.r_[seen, points], np.r_[scores, likelihood.at_each(points, rng)]
+        rows = np.flatnonzero(np.r_[earlier, np.ones(count, bool)])
+        rows = rows[_usable(scores[rows])]
+        if len(rows) < max(count / 4, 2 * Surface.unknowns(d)):
+            region = region.shrunk(3)
             continue
-        surface = Surface(region, points[kept], values[kept], noise)
+        surface = Surface(region, seen[rows], scores[rows], noise)
         peak = surface.peak(box, wanted)
         share, point, repeats = _approach(likelihood, region.centre, peak.point, repeats, rng)
         # The filter may fail on a bound itself, as it does for a noise of zero.
         arrived = share >= (0.99 if peak.side.any() else 1)
         covariance, side = surface.covariance(peak, wanted), peak.side * arrived
         region, change = surface.next_region(peak._replace(point=point), box, wanted)
+        region = region if share >= 0.99 else region.shrunk(2)
         if near and arrived and peak.distance < 0.4 and change < 1.6:
             return Summit(point, covariance, side, repeats, True)
         near = arrived and peak.distance < 0.6 and change < 1.8
     return Summit(region.centre, covariance, side, repeats, False)
+
+
+def _plan(d: int, noise: float, near: bool, on_bound: bool) -> tuple[float, int]:
+    """The curvature to aim at in the region's own coordinates, and the number of runs.
+
+    The fall across a wide region stands clear of the noise, but is not quadratic. So the points
+    lie within about one standard error, and more noise is met mostly with more runs.
+    """
+    variance = max(0.7 * math.sqrt(noise), 0.15)
+    count = Surface.unknowns(d) * (7 + 10 * min(noise, 1.0))
+    count = max(count, near * _FINAL_RUNS * min(noise, 2.0))
+    return (d + 2) * variance, int(count) * (2 if on_bound else 1)  # half a region shows less
+
+
+def _noise(repeats: Floats) -> float:
+    return float(repeats.std()) if len(repeats) > 1 else 1.0
 
 
 def _repeat(likelihood: Likelihood, point: Floats, rng: np.random.Generator) -> Floats:
@@ -71,11 +85,11 @@ def _repeat(likelihood: Likelihood, point: Floats, rng: np.random.Generator) -> 
 def _approach(
     likelihood: Likelihood, old: Floats, new: Floats, before: Floats, rng: np.random.Generator
 ) -> tuple[float, Floats, Floats]:
-    """The share of the way that can be gone before any cliff, the point there and its values."""
+    """The share of the way that can be gone without going down, the point there and its values."""
     for share in (1.0, 0.99, 0.5, 0.2):
         point = new if share == 1 else old + share * (new - old)
         values = _repeat(likelihood, point, rng)
-        if values.max() > before.min() - 2:
+        if len(values) > 1 and values.mean() > before.mean() - 0.3 - 1.2 * _noise(before):
             return share, point, values
     return 0.0, old, before
 

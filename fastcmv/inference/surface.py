@@ -45,6 +45,13 @@ class Region:
         skew = (bend * width).clip(-_MOST_SKEW, _MOST_SKEW)
         return cls(centre, width, root / lengths[:, None], skew)
 
+    def shrunk(self, factor: float) -> "Region":
+        return Region(self.centre, self.width / factor, self.shape, self.skew / factor)
+
+    def holds(self, points: Floats) -> NDArray[np.bool_]:
+        warped = _warp((points - self.centre) / self.width, self.skew).clip(-2, 2)
+        return np.linalg.norm(np.linalg.solve(self.shape, warped.T), axis=0) <= 1
+
     def draw(self, count: int, box: Box, rng: np.random.Generator) -> Floats:
         """Points spread evenly over the part that is in the box."""
         d = len(self.centre)
@@ -133,7 +140,7 @@ class Surface:
         """One around the peak with nearly the wanted curvature, and the factor it changed by."""
         region = self.region
         values, errors, vectors = self._axes(peak, np.eye(len(peak.point)))
-        sure = np.abs(values) - 2 * errors  # else noise would hold a tiny region at its size
+        sure = np.abs(values) - 1.5 * errors  # else noise would hold a tiny region at its size
         factors = np.sqrt(wanted / sure.clip(wanted / 9, wanted * 9))
         root = peak.slope[:, None] * (region.shape @ (vectors * factors))
         moved = Region.around(peak.point, root, self.skew / peak.slope, box)
