@@ -1,4 +1,4 @@
-"""Fit a stochastic volatility model to the dollar-sterling rate of 1981 to 1985, then smooth it.
+"""Fit a stochastic volatility model to the dollar-sterling rate of 1981 to 1985.
 
 The file is the series DEXUSUK from FRED (Federal Reserve Bank of St. Louis), as CSV.
 """
@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 import fastcmv as fc
+from fastcmv import plot
 
 PUBLISHED = {"phi": 0.97611, "sigma": 0.16571, "beta": 0.64979}  # Kim, Shephard and Chib (1998)
-EXACT = -936.80  # the log-likelihood there, by a grid filter
+# The maximum-likelihood estimates and their standard errors, by a filter on a fine grid.
+EXACT = {"phi": (0.9868, 0.0085), "sigma": (0.1063, 0.0284), "beta": (0.6756, 0.0887)}
 BOUNDS = {"phi": (-1, 1), "sigma": (0, None), "beta": (0, None)}
 
 MODEL = fc.Model(
@@ -29,6 +31,16 @@ def read_returns(path: str) -> pd.Series:
     return returns - returns.mean()
 
 
+def draw(returns: pd.Series, state, beta: float):
+    """The volatility is beta exp(x / 2). Its band is to first order in the spread of x."""
+    level = beta * np.exp(state.mean / 2)
+    ax = plot.band(None, returns.index, level, level * np.sqrt(state.var) / 2, label="volatility")
+    ax.plot(returns.abs(), ".", color="0.5", ms=2, zorder=1, label="size of the return")
+    ax.set(ylabel="per cent a day", ylim=(0, 3))
+    ax.legend()
+    return ax
+
+
 def main(arguments: list[str] | None = None) -> tuple[fc.Fit, float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", help="the path of DEXUSUK.csv")
@@ -41,13 +53,16 @@ def main(arguments: list[str] | None = None) -> tuple[fc.Fit, float]:
     published = fc.run_filter(MODEL.with_params(**PUBLISHED), observations, many, seed=1)
     fit = fc.fit(MODEL, observations, options.particles, BOUNDS, seed=2)
 
-    print(f"{'':6} {'estimate':>9} {'published':>9} {'std. error':>10}")
-    for name, value in PUBLISHED.items():
-        print(f"{name:6} {fit.params[name]:9.4f} {value:9.4f} {fit.standard_errors[name]:10.4f}")
-    print(f"log-likelihood at the estimate:         {fit.log_likelihood:.2f}")
-    print(
-        f"log-likelihood at the published values: {published.log_likelihood:.2f}, exact {EXACT:.2f}"
-    )
+    print(f"{'':14} {'estimate':>9} {'exact':>9} {'std. error':>10} {'exact':>7}")
+    for name, (value, error) in EXACT.items():
+        errors = f"{fit.standard_errors[name]:10.4f} {error:7.4f}"
+        print(f"{name:14} {fit.params[name]:9.4f} {value:9.4f} {errors}")
+    print(f"log-likelihood {fit.log_likelihood:9.2f} {-935.22:9.2f}")
+    print(f"  as published {published.log_likelihood:9.2f} {-936.80:9.2f}")
+
+    state = fc.run_filter(fit.model, observations, many, seed=3)
+    if options.save:
+        draw(returns, state, fit.params["beta"]).figure.savefig(options.save)
     return fit, published.log_likelihood
 
 

@@ -24,10 +24,10 @@ def test_nile(run):
 
 
 def test_co2_with_gaps_as_nan_or_dropped(run):
-    # Over seeds the log-likelihood has a standard deviation of 0.5. Closing the gaps costs 13.
+    # Over seeds the log-likelihood has a standard deviation of 0.4. Closing the gaps costs 13.
     for result, rows in zip(run(co2, "--particles", 50_000), (2284, 2225), strict=True):
         assert len(result) == rows
-        assert result.log_likelihood == pytest.approx(-1806.372, abs=2.5)
+        assert result.log_likelihood == pytest.approx(-1806.372, abs=2.0)
         assert abs(result.mean[-1] - 371.445842) < 5 * np.sqrt(0.0703 / result.ess[-1])
 
 
@@ -46,5 +46,7 @@ def test_sir(run):
 def test_volatility(run, data_folder):
     fit, published = run(volatility, data_folder / "DEXUSUK.csv", "--particles", 500)
     assert published == pytest.approx(-936.80, abs=1.0)  # five standard deviations
-    for name, value in volatility.PUBLISHED.items():
-        assert abs(fit.params[name] - value) < 2 * fit.standard_errors[name]
+    assert fit.converged
+    for name, (value, error) in volatility.EXACT.items():
+        assert abs(fit.params[name] - value) < 0.6 * error
+        assert fit.standard_errors[name] == pytest.approx(error, rel=0.5)

@@ -12,7 +12,7 @@ from tests.inference.cases import COUPLED, LEVEL, NILE
 
 
 def assert_is_maximum(fit, log_likelihood, start):
-    """The surface places the peak to 0.05 standard errors, and gives those to 5 %."""
+    """The surface places the peak to about 0.06 standard errors, and gives those to 5 %."""
     best, covariance, top = cases.maximum(log_likelihood, start)
     errors = np.sqrt(covariance.diagonal())
     found = np.concatenate(list(fit.params.values()), axis=None)

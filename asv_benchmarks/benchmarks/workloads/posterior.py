@@ -41,7 +41,7 @@ def with_smcx(chains: int, iterations: int = ITERATIONS) -> Job:
     import jax.numpy as jnp
 
     jax.config.update("jax_enable_x64", True)
-    y, phi = returns(), PARAMS["phi"]
+    y, phi = jnp.asarray(returns()), PARAMS["phi"]
     start = jnp.log(jnp.array([phi / (1 - phi), PARAMS["sigma"], PARAMS["beta"]]))
 
     def score(key, u):
