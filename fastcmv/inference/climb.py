@@ -38,7 +38,7 @@ def climb(
     covariance, side = np.full((d, d), np.nan), np.zeros(d, np.int64)
     for _ in range(_ROUNDS):
         noise = _noise(repeats)
-        wanted, count = _plan(d, noise, near, side.any())
+        wanted, count = _plan(d, noise, near, bool(side.any()))
         points, earlier = region.draw(count, box, rng), region.holds(seen)
         seen, scores = np.r_[seen, points], np.r_[scores, likelihood.at_each(points, rng)]
         rows = np.flatnonzero(np.r_[earlier, np.ones(count, bool)])
