@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fastcmv.inference.checks import innovations, standard_errors
     from fastcmv.inference.fitting import Fit, fit
     from fastcmv.inference.posterior import Posterior, sample_posterior
+    from fastcmv.inference.smoothing import Smoothed, smooth
     from fastcmv.kernels import sliced_wasserstein, wasserstein_1d, wasserstein_to_distribution
     from fastcmv.measure.conditional import ConditionalMean
     from fastcmv.measure.convolution import Convolution

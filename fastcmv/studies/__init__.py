@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         convergence_in_particles,
         convergence_in_step,
     )
+    from fastcmv.studies.picard_error import Extrapolated, LeadingError, leading_error, richardson
     from fastcmv.studies.table import Convergence, Slope, fit_slope
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)
