@@ -132,7 +132,7 @@ class Builder:
 
     def functions(self) -> list[Bound]:
         """All that `run` and the terms have compiled."""
-        return [*getattr(self.planner, "bound", []), *self._parts.bound]
+        return [*self.planner.bound, *self._parts.bound]
 
     def _reset(self) -> Any:
         d, reset = self.particles.components, np.array(self.model.reset, np.int64)
@@ -156,7 +156,7 @@ class Builder:
                 particles.spare = particles.new_rows(d)
                 run.resample = address_of(resample_tiles, _RUN)
                 run.method = address_of(METHODS[method], *_RESAMPLER)
-                run.least_ess = self.options.ess_threshold * n
+                run.least_ess = self.options.ess_threshold * particles.whole
         particles.hire_workers(
             scratch=max(assembly.scratch_rows, planner.scratch_rows, d)
             + 1,  # the last row is anyone's

@@ -4,9 +4,11 @@ Version 1 holds ``header``, ``x``, and ``log_weights`` unless they are equal. Th
 sums reveal damage.
 """
 
+import contextlib
 import json
 import os
 import secrets
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +16,10 @@ import numpy as np
 
 from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.engine import Snapshot
+from fastcmv.kernels.arrays import Floats
 
 FORMAT, VERSION = "fastcmv checkpoint", 1
+_ARRAYS = "x", "log_weights"
 
 
 class Checkpoint(NamedTuple):
@@ -28,12 +32,16 @@ class Checkpoint(NamedTuple):
     snapshot: Snapshot
 
 
-def write(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
+def arrays_of(snapshot: Snapshot) -> dict[str, Floats]:
+    return {name: array for name in _ARRAYS if (array := getattr(snapshot, name)) is not None}
+
+
+def write(
+    path: str | os.PathLike[str], checkpoint: Checkpoint, store: Callable[..., None] = np.savez
+) -> None:
     """Replace the file in one step, so that a process killed meanwhile leaves the old one whole."""
-    numbers = checkpoint.snapshot._asdict()
-    arrays = {
-        name: array for name in ("x", "log_weights") if (array := numbers.pop(name)) is not None
-    }
+    arrays = arrays_of(checkpoint.snapshot)
+    numbers = {k: v for k, v in checkpoint.snapshot._asdict().items() if k not in _ARRAYS}
     clock = checkpoint.clock and checkpoint.clock.to_json()
     header = checkpoint._replace(clock=clock, snapshot=numbers)._asdict()  # type: ignore[arg-type]
     text = json.dumps(
@@ -44,7 +52,7 @@ def write(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
     unfinished = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
     try:
         with unfinished.open("xb") as file:
-            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            store(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(target)
@@ -53,31 +61,49 @@ def write(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Checkpoint:
+    with opened(path) as (header, archive), blaming(path):
+        saved = parse(header, archive.__getitem__)
+        require_length(len(saved.snapshot.x), header["options"]["n_particles"])
+        return saved
+
+
+@contextlib.contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile, NumPy and json each have their own
+        raise ValueError(
+            f"{path} is damaged, cut short, or no fastcmv checkpoint ({type(error).__name__}); "
+            "load an earlier one"
+        ) from error
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The header and the archive."""
     with Path(path).open("rb") as file:
-        try:
-            with np.load(file) as archive:
-                header = json.loads(archive["header"].tobytes())
-                version = header["version"] if header["format"] == FORMAT else None
-                if version == VERSION:
-                    return _parse(header, archive)
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile, NumPy and json each have their own
+        with blaming(path):
+            archive = np.load(file)
+            header = json.loads(archive["header"].tobytes())
+            version = header["version"] if header["format"] == FORMAT else None
+        if version != VERSION:
             raise ValueError(
-                f"{path} is damaged, cut short, or no fastcmv checkpoint ({type(error).__name__}); "
-                "load an earlier one"
-            ) from error
-    raise ValueError(
-        f"{path} has checkpoint version {version}, but this fastcmv reads version {VERSION}; "
-        "upgrade fastcmv"
-    )
+                f"{path} has checkpoint version {version}, but this fastcmv reads version "
+                f"{VERSION}; upgrade fastcmv"
+            )
+        yield header, archive
 
 
-def _parse(header: dict[str, Any], archive: Any) -> Checkpoint:
-    x, numbers = archive["x"], header["snapshot"]
-    log_weights = archive["log_weights"] if header["weighted"] else None
-    if len(x) != header["options"]["n_particles"]:
+def require_length(found: int, n_particles: int) -> None:
+    if found != n_particles:
         raise ValueError("the arrays do not match the header")
+
+
+def parse(header: dict[str, Any], fetch: Callable[[str], Floats]) -> Checkpoint:
+    x, numbers = fetch("x"), header["snapshot"]
+    log_weights = fetch("log_weights") if header["weighted"] else None
     clock = header["clock"] and Clock.from_json(header["clock"])
     header |= {"clock": clock, "snapshot": Snapshot(x, log_weights, **numbers)}
     return Checkpoint(*(header[name] for name in Checkpoint._fields))

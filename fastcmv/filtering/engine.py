@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -51,10 +51,16 @@ class Snapshot(NamedTuple):
     def cloud(self) -> Cloud:
         return Cloud._adopt(self.x, self.log_weights)
 
+    def particles(self) -> Particles:
+        particles = Particles(len(self.x), self.x.shape[1:])
+        self.put_into(particles)
+        return particles
+
     def put_into(self, particles: Particles) -> None:
         particles.write(0, self.x)
         particles.equal = False  # a failed step may have left anything there
         set_log_weights(particles, self.log_weights, self.log_total)
+        particles.log_total = self.log_total  # equal weights too may be part of a larger cloud
 
 
 def require_pairing(model: Model, observations: Observations) -> None:
@@ -95,7 +101,7 @@ class Engine:
     @classmethod
     def of(
         cls, model: Model, particles: Particles, options: Options, clock: Clock, key: int, seed: int
-    ) -> "Engine":
+    ) -> Self:
         """For the data that ``clock`` has seen."""
         builder = Builder(model, particles, options, clock.input_shapes)
         engine = cls(builder, clock.kind, () if clock.flat else (clock.n_channels,), key, seed)
@@ -168,7 +174,7 @@ class Engine:
         """Let the steps use as many threads as their work is worth."""
         particles = self.particles
         work = particles.components + self.run.path.cost
-        work += getattr(self.builder.planner, "work_per_particle", 1) - 1
+        work += self.builder.planner.work_per_particle - 1
         with team(particles.n * work * wanted) as threads:
             particles.threads = min(threads, len(particles.workers))
             try:

@@ -7,21 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 
-import fastcmv
 from fastcmv.cloud import Cloud
 from fastcmv.data.inputs import Inputs
 from fastcmv.errors import ModelError
-from fastcmv.filtering import checkpoint, identity
+from fastcmv.filtering import identity
 from fastcmv.filtering.checkpoint import Checkpoint
 from fastcmv.filtering.clock import Clock
 from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.engine import Engine, Snapshot, require_pairing
+from fastcmv.filtering.forecast import forecast_options, plan_forecast
+from fastcmv.filtering.host import host_for
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.progress import Progress, check_progress
-from fastcmv.filtering.schedule import Schedule, blank, plan
-from fastcmv.filtering.start import draw_particles
-from fastcmv.kernels.seeds import Stream, settle_seed, stream_key
-from fastcmv.measure.particles import Particles
+from fastcmv.filtering.schedule import Schedule, plan
+from fastcmv.kernels.seeds import Stream, stream_key
 from fastcmv.measure.term import Term
 from fastcmv.model import Model
 from fastcmv.observations import Observations
@@ -51,16 +50,20 @@ class Filter:
         scheme: str = "euler",
         jitter: float | bool = False,
         progress: Progress = "auto",
+        comm: Any = None,
     ) -> None:
-        options = Options.checked(
-            model, n_particles, dt, resample, ess_threshold, record, scheme, jitter
-        )
-        self._begin(model, options, settle_seed(seed), progress)
-        self._particles = draw_particles(model, options.n_particles, self._key)
+        self._host = host_for(comm)
+        with self._host.together():
+            options = Options.checked(
+                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter
+            )
+            self._begin(model, options, self._host.settle_seed(seed), progress)
+            self._particles = self._host.draw(model, options.n_particles, self._key)
 
     def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
         check_progress(progress)
-        self._model, self._options, self._progress = model, options, progress
+        self._host.admit(model, options)
+        self._model, self._options, self._progress = model, options, self._host.progress(progress)
         self._seed, self._key = seed, stream_key(seed, Stream.FILTER)
         self._first_params = dict(model.params)
         self._clock: Clock | None = None
@@ -88,8 +91,11 @@ class Filter:
 
     @property
     def cloud(self) -> Cloud:
-        """The particles now. Later updates leave the cloud that this returns as it is."""
-        return self._kept().cloud()
+        """The particles now. Later updates leave the cloud that this returns as it is.
+
+        With ``comm`` it is this rank's `CloudShare`.
+        """
+        return self._host.cloud(self._kept())
 
     def _kept(self) -> Snapshot:
         self._snapshot = self._snapshot or Snapshot.of(self._particles, copy=True)
@@ -100,12 +106,15 @@ class Filter:
 
         If this fails or is interrupted, the filter is as it was before the call.
         """
-        schedule, clock = self._plan(observations, inputs)
-        before = self._kept()
+        before = None
         try:
-            result, snapshot = self._run(schedule, clock, copy=True)
+            with self._host.together():
+                schedule, clock = self._plan(observations, inputs)
+                before = self._kept()
+                result, snapshot = self._run(schedule, clock, copy=True)
         except BaseException:
-            self._rewind(before)
+            if before is not None:
+                self._rewind(before)
             raise
         self._clock, self._snapshot = clock, snapshot
         return result
@@ -134,41 +143,30 @@ class Filter:
         ``records["quantiles"]`` has the ``quantiles``, unless that is None. The longest step is
         ``dt``: by default the filter's own, or on a path without one the length of its last step.
         """
-        if self._clock is None:
-            raise ValueError("a forecast starts from the last observation: call update first")
-        snapshot, options, discrete = self._kept(), self._options, self._model.discrete
-        dt = (options.dt or (None if discrete else snapshot.dt)) if dt is None else dt
-        if dt == 0 and not snapshot.step:
-            raise ValueError("a forecast needs dt=, since the filter has taken no step yet")
-        record = dict(options.record)
-        if quantiles is not None:
-            record["quantiles"] = fastcmv.Quantile(quantiles)
-        options = Options.checked(self._model, options.n_particles, dt, None, record=record)
-        schedule, clock = plan(
-            blank(self._clock, times),
-            self._clock,
-            dt=dt,
-            discrete=discrete,
-            inputs=Inputs.of(inputs),
-        )
-        particles = Particles(options.n_particles, self._particles.shape)
-        snapshot.put_into(particles)
-        key = stream_key(self._seed, Stream.FORECAST)
-        engine = Engine.of(self._model, particles, options, clock, key, self._seed)
-        engine.restore(snapshot)
-        engine.load(schedule)
-        engine.walk(self._progress)
-        return engine.result(engine.snapshot(copy=False).cloud())
+        with self._host.together():
+            if self._clock is None:
+                raise ValueError("a forecast starts from the last observation: call update first")
+            snapshot, model, host = self._kept(), self._model, self._host
+            options = forecast_options(model, self._options, snapshot, quantiles, dt)
+            schedule, clock = plan_forecast(model, options, self._clock, times, inputs)
+            host.agree_on(model, options, schedule)
+            particles, key = snapshot.particles(), stream_key(self._seed, Stream.FORECAST)
+            engine = host.engine(model, particles, options, clock, key, self._seed)
+            engine.restore(snapshot)
+            engine.load(schedule)
+            engine.walk(self._progress)
+            return engine.result(host.cloud(engine.snapshot(copy=False)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. The file is replaced whole or not at all."""
         options: dict[str, Any] = vars(self._options) | {"seed": self._seed}
         records = list(options.pop("record"))
-        model, params = self._description(), dict(self._model.params)
-        state = self._clock, self._kept()
-        checkpoint.write(
-            path, Checkpoint(options, records, model, self._first_params, params, *state)
-        )
+        with self._host.together():
+            model, params = self._description(), dict(self._model.params)
+            state = self._clock, self._kept()
+            self._host.write(
+                path, Checkpoint(options, records, model, self._first_params, params, *state)
+            )
 
     @classmethod
     def load(
@@ -178,27 +176,38 @@ class Filter:
         *,
         record: Mapping[str, Term] | None = None,
         progress: Progress = "auto",
+        comm: Any = None,
     ) -> Self:
         """Go on from a checkpoint, with the same bits as if never stopped.
 
         A file holds no code, so give the same ``model``, and any ``record`` again. Parameters that
-        `set_params` changed come back as they were when saved.
+        `set_params` changed come back as they were when saved. The ranks of ``comm`` need not
+        be as many as those that saved.
         """
-        saved, live = checkpoint.read(path), cls.__new__(cls)
-        seed = saved.options.pop("seed")
-        live._begin(model, Options.checked(model, **saved.options, record=record), seed, progress)
+        live = cls.__new__(cls)
+        live._host = host_for(comm)
+        with live._host.together():
+            saved = live._host.read(path)
+            seed = saved.options.pop("seed")
+            options = Options.checked(model, **saved.options, record=record)
+            live._begin(model, options, seed, progress)
+            live._resume(saved, path)
+            if record is None and saved.records:
+                message = f"give record= again to go on recording {saved.records}"
+                warnings.warn(message, stacklevel=2)
+        return live
+
+    def _resume(self, saved: Checkpoint, path: str | os.PathLike[str]) -> None:
+        model = self._model
         identity.require_same(saved.model, identity.describe(model, ()), path)
         identity.require_params(model.params, [saved.params, saved.first_params], path)
-        live._model, live._first_params = model.with_params(**saved.params), saved.first_params
-        live._rewind(saved.snapshot)
-        live._clock, live._snapshot = saved.clock, saved.snapshot
+        self._model, self._first_params = model.with_params(**saved.params), saved.first_params
+        self._rewind(saved.snapshot)
+        self._clock, self._snapshot = saved.clock, saved.snapshot
         if saved.clock is not None:
-            live._engine = live._build(saved.clock)
-            identity.require_same(saved.model, live._description(), path)
-            live._engine.restore(saved.snapshot)
-        if record is None and saved.records:
-            warnings.warn(f"give record= again to go on recording {saved.records}", stacklevel=2)
-        return live
+            self._engine = self._build(saved.clock)
+            identity.require_same(saved.model, self._description(), path)
+            self._engine.restore(saved.snapshot)
 
     def _description(self) -> dict[str, Any]:
         return identity.describe(
@@ -212,21 +221,23 @@ class Filter:
         return plan(observations, self._clock, dt=dt, discrete=discrete, inputs=Inputs.of(inputs))
 
     def _run(self, schedule: Schedule, clock: Clock, *, copy: bool) -> tuple[Result, Snapshot]:
+        self._host.agree_on(self._model, self._options, schedule)
         engine = self._engine = self._engine or self._build(clock)
         engine.load(schedule)
         engine.walk(self._progress)
         snapshot = engine.snapshot(copy=copy)
-        result = engine.result(snapshot.cloud())
+        result = engine.result(self._host.cloud(snapshot))
         warn_of_collapse(result, self._options.n_particles, self._options.resample is not None)
         return result, snapshot
 
     def _build(self, clock: Clock) -> Engine:
-        return Engine.of(self._model, self._particles, self._options, clock, self._key, self._seed)
+        return self._host.engine(
+            self._model, self._particles, self._options, clock, self._key, self._seed
+        )
 
     def _rewind(self, snapshot: Snapshot) -> None:
         if self._clock is None or self._engine is None:  # the next data may be of another kind
-            self._particles, self._engine = Particles(len(snapshot.x), snapshot.x.shape[1:]), None
-            snapshot.put_into(self._particles)
+            self._particles, self._engine = snapshot.particles(), None
         else:
             self._engine.restore(snapshot)
 
@@ -249,6 +260,7 @@ def run_filter(
     jitter: float | bool = False,
     inputs: Any = None,
     progress: Progress = "auto",
+    comm: Any = None,
 ) -> Result:
     """The law of the state given the data, at each of ``observations.times``.
 
@@ -266,6 +278,8 @@ def run_filter(
             dynamics.
         inputs: controls and covariates, which the model's functions read as ``c``.
         progress: "auto" shows a bar on long runs at a terminal or in a notebook.
+        comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and
+            as ``result.final`` its own `CloudShare`.
     """
     live = Filter(
         model,
@@ -278,5 +292,7 @@ def run_filter(
         scheme=scheme,
         jitter=jitter,
         progress=progress,
+        comm=comm,
     )
-    return live._run(*live._plan(observations, inputs), copy=False)[0]
+    with live._host.together():
+        return live._run(*live._plan(observations, inputs), copy=False)[0]

@@ -46,7 +46,7 @@ def plan_jitter(planner: Planner, bandwidth: float | bool) -> Jitter:
         particles=particles,
         moments=SumsPass(run_sums_pass, particles=particles, sums=sums.finish()),
         first=first,
-        bandwidth=default_bandwidth(particles.n, d) if bandwidth is True else bandwidth,
+        bandwidth=default_bandwidth(particles.whole, d) if bandwidth is True else bandwidth,
         factor=np.zeros((d, d)),
     )
 

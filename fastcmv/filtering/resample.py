@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastcmv.filtering.state import Run
-from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.jit import inlined, kernel
 from fastcmv.kernels.resampling import find_ancestors
 from fastcmv.kernels.rows import copy, fill
 from fastcmv.kernels.structs import call
@@ -15,7 +15,7 @@ from fastcmv.measure.particles import Particles, focus
 
 
 @kernel
-def _to_weights(part: int, parts: int, particles: Particles) -> None:
+def to_weights(part: int, parts: int, particles: Particles) -> None:
     """In place, since the log-weights are about to be zeroed."""
     worker, (start, stop) = particles.workers[part], share(part, parts, len(particles.x))
     for tile in range(start, stop):
@@ -54,10 +54,17 @@ def _level(part: int, parts: int, particles: Particles) -> None:
 def resample_tiles(run: Run) -> None:
     particles, scope = run.particles, run.particles.scope
     threads = particles.threads
-    spread(_to_weights, threads, (particles,))
+    spread(to_weights, threads, (particles,))
     call(run.method, particles.log_weights, particles.n, scope.key, scope.row, threads)
-    spread(_gather, threads, (run,))
-    spread(_level, threads, (particles,))
+    take_children(run)
+
+
+@inlined
+def take_children(run: Run) -> None:
+    """Replace the particles, once their log-weights have been turned into ends."""
+    particles = run.particles
+    spread(_gather, particles.threads, (run,))
+    spread(_level, particles.threads, (particles,))
     particles.x, particles.spare = particles.spare, particles.x
     particles.swapped = not particles.swapped
-    particles.equal, particles.log_total = True, math.log(particles.n)
+    particles.equal, particles.log_total = True, math.log(particles.whole)

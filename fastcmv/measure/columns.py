@@ -132,7 +132,7 @@ def _run_columns(task: Columns) -> None:
 
 
 @kernel
-def _fill_weights(part: int, parts: int, task: Weights) -> None:
+def fill_weights(part: int, parts: int, task: Weights) -> None:
     particles, size = task.particles, task.particles.x.shape[2]
     for tile in range(*share(part, parts, len(particles.x))):
         weights = task.values[tile * size : (tile + 1) * size]
@@ -144,7 +144,7 @@ def _fill_weights(part: int, parts: int, task: Weights) -> None:
 def _run_weights(task: Weights) -> None:
     particles, weights = task.particles, task.values
     if not particles.equal:
-        spread(_fill_weights, particles.threads, (task,))
+        spread(fill_weights, particles.threads, (task,))
         total = add_up(task.totals)
         if abs(total - 1) > _ROUNDING:  # a huge log_total has few digits after the point
             for i in range(weights.size):

@@ -40,7 +40,7 @@ from fastcmv.measure.term import Pass, Term
 _LEAST_WEIGHT = 1e-290  # below it a sum loses its digits
 
 
-class _RegressionPass(Pass):
+class RegressionPass(Pass):
     f: Columns
     given: Columns
     weights: Weights
@@ -58,7 +58,7 @@ def _ratio(total: float, weight: float, own: float) -> float:
 
 
 @kernel
-def _read_fields(part: int, parts: int, task: _RegressionPass) -> None:
+def _read_tiles(part: int, parts: int, task: RegressionPass) -> None:
     particles, worker, grid = task.particles, task.particles.workers[part], task.grid
     for tile in range(*share(part, parts, len(particles.x))):
         focus(worker, particles, tile)
@@ -72,18 +72,30 @@ def _read_fields(part: int, parts: int, task: _RegressionPass) -> None:
                 out[lane] = _ratio(out[lane], weights[lane], own[lane])
 
 
-@kernel
-def _run_binned(task: _RegressionPass) -> None:
-    particles, grid, f, sums = task.particles, task.grid, task.f.values, task.outlying
-    low, high = find_bulk(grid, grid.low.size - 1)
+@inlined
+def centre_grid(task: RegressionPass, low: float, high: float) -> None:
+    grid = task.grid
     grid.spacing[0] = task.bandwidth.value / NODES_PER_BANDWIDTH
     grid.low[0] = low / 2 + high / 2 - grid.side // 2 * grid.spacing[0]
     grid.high[0] = grid.low[0] + (grid.side - 1) * grid.spacing[0]
-    bin_cloud(grid, f)
+
+
+@kernel
+def _run_binned(task: RegressionPass) -> None:
+    grid = task.grid
+    low, high = find_bulk(grid, grid.low.size - 1)
+    centre_grid(task, low, high)
+    bin_cloud(grid, task.f.values)
     smooth_grid(grid, task.fields)
     if grid.n_outliers:
-        smooth_outliers(grid, f, task.fields, sums)
-    spread(_read_fields, particles.threads, (task,))
+        smooth_outliers(grid, task.f.values, task.fields, task.outlying)
+    read_fields(task)
+
+
+@inlined
+def read_fields(task: RegressionPass) -> None:
+    particles, grid, f, sums = task.particles, task.grid, task.f.values, task.outlying
+    spread(_read_tiles, particles.threads, (task,))
     for k in range(grid.n_outliers):
         tile, lane = divmod(grid.outliers[k], particles.x.shape[2])
         for i in range(len(f)):
@@ -108,7 +120,7 @@ def _gaussian(distance: float, nearest: float, density: float) -> float:
 
 
 @kernel(sums=True)
-def _regress(task: _RegressionPass, f: Floats, here: float, nearest: float) -> float:
+def _regress(task: RegressionPass, f: Floats, here: float, nearest: float) -> float:
     given, weights, density = task.given.values[0], task.weights.values, 1 / task.bandwidth.value
     total = weight = 0.0
     for j in range(given.size):
@@ -119,7 +131,7 @@ def _regress(task: _RegressionPass, f: Floats, here: float, nearest: float) -> f
 
 
 @kernel
-def _probe(task: _RegressionPass, others: Particles) -> None:
+def _probe(task: RegressionPass, others: Particles) -> None:
     """The exact estimate, in O(N) for each of the others."""
     worker, f = task.particles.workers[0], task.f.values
     for tile in range(len(others.x)):
@@ -132,7 +144,7 @@ def _probe(task: _RegressionPass, others: Particles) -> None:
 
 
 @kernel
-def _run_exact(task: _RegressionPass) -> None:
+def _run_exact(task: RegressionPass) -> None:
     call(task.probe, task, task.particles)
 
 
@@ -159,9 +171,9 @@ class ConditionalMean(Term):
 
     def build(self, planner: Planner) -> Slot:
         (f, shape), given = flat_columns(planner, self.f), one_column(planner, self.given, "given")
-        slot, n, fixed = planner.reserve_local(shape), planner.particles.n, self.bandwidth
+        slot, n, fixed = planner.reserve_local(shape), planner.particles.whole, self.bandwidth
         task = planner.schedule(
-            _RegressionPass,
+            RegressionPass,
             _run_exact if n <= MOST_EXACT else _run_binned,
             _probe,
             f=f,
@@ -173,5 +185,5 @@ class ConditionalMean(Term):
         if n > MOST_EXACT:
             task.grid = new_grid(planner, given, 1024 if n < 20_000 else 4096, 1 + slot.size)
             task.fields = planner.zeros(*task.grid.blocks.shape[1:])
-            task.outlying = planner.zeros(n, 1 + slot.size)
+            task.outlying = planner.zeros(planner.particles.n, 1 + slot.size)
         return slot

@@ -8,7 +8,7 @@ from typing import Any
 from fastcmv.compiler.frame import Slot
 from fastcmv.errors import ModelError
 from fastcmv.kernels.arrays import Floats, Floats2, Floats3
-from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.jit import inlined, kernel
 from fastcmv.kernels.rows import copy, fill
 from fastcmv.kernels.structs import call
 from fastcmv.kernels.threads import share, spread
@@ -31,7 +31,7 @@ from fastcmv.measure.planner import Planner
 from fastcmv.measure.term import Pass, Term
 
 
-class _Binning(Pass):
+class Binning(Pass):
     """What the kernels on one grid share. Padding keeps the convolution from wrapping round."""
 
     grid: Grid
@@ -40,12 +40,12 @@ class _Binning(Pass):
     twiddles: Floats2
 
 
-class _ConvolutionPass(Pass):
+class ConvolutionPass(Pass):
     points: Columns
     weights: Weights
     lags: Lags
     row: int  # the first of `particles.local`
-    binning: _Binning
+    binning: Binning
     may_refuse: bool  # a grid that is too coarse for k, since the user did not choose it
     tree: Tree
     signals: Floats3  # one for each result of k
@@ -53,12 +53,18 @@ class _ConvolutionPass(Pass):
 
 
 @kernel
-def _run_binning(task: _Binning) -> None:
-    grid, side = task.grid, task.grid.side
+def _run_binning(task: Binning) -> None:
+    grid = task.grid
     for axis in range(grid.low.size):
         low, high = find_bulk(grid, axis)
         cover(grid, axis, low, high)
     bin_cloud(grid, grid.points.values[:0])
+    transform_masses(task)
+
+
+@inlined
+def transform_masses(task: Binning) -> None:
+    grid, side = task.grid, task.grid.side
     for i in range(2):
         fill(task.spectrum[i], 0.0)
     for line in range(grid.nodes // side):
@@ -68,7 +74,7 @@ def _run_binning(task: _Binning) -> None:
 
 
 @kernel
-def _tabulate(task: _ConvolutionPass) -> None:
+def _tabulate(task: ConvolutionPass) -> None:
     """k at every lag between nodes. Padded lines, laid end to end, convolve as one signal."""
     grid, lags, signals = task.binning.grid, task.lags, task.signals
     lines, wrap = grid.nodes // grid.side, signals.shape[2] - 1
@@ -89,22 +95,22 @@ def _tabulate(task: _ConvolutionPass) -> None:
 
 
 @kernel
-def _sum_outliers(task: _ConvolutionPass, everyone: bool) -> int:
+def sum_outliers(task: ConvolutionPass, grid: Grid, everyone: bool) -> int:
     """Every pair with an outlier in it. The nodes stand for the bulk, and come first."""
-    grid, tree = task.binning.grid, task.tree
+    tree = task.tree
     tree.used = 0
     for node in range(grid.nodes):
         tree.names[add_point(tree, 0.0 if everyone else grid.blocks[0, 0, node])] = node
         for axis in range(grid.low.size):
             steps = node // grid.side if axis else node % grid.side
             tree.places[axis, node] = grid.low[axis] + steps * grid.spacing[axis]
-    count = task.particles.n if everyone else grid.n_outliers
+    count = grid.weights.values.size if everyone else grid.n_outliers
     for k in range(count):
         particle = k if everyone else grid.outliers[k]
-        point = add_point(tree, task.weights.values[particle])
+        point = add_point(tree, grid.weights.values[particle])
         tree.names[point] = particle
         for axis in range(grid.low.size):
-            tree.places[axis, point] = task.points.values[axis, particle]
+            tree.places[axis, point] = grid.points.values[axis, particle]
     sum_across(tree, grid.nodes)
     for point in range(grid.nodes):
         for i in range(len(task.fields)):
@@ -113,7 +119,7 @@ def _sum_outliers(task: _ConvolutionPass, everyone: bool) -> int:
 
 
 @kernel
-def _read_fields(part: int, parts: int, task: _ConvolutionPass) -> None:
+def _read_tiles(part: int, parts: int, task: ConvolutionPass) -> None:
     particles, worker, grid = task.particles, task.particles.workers[part], task.binning.grid
     for tile in range(*share(part, parts, len(particles.x))):
         focus(worker, particles, tile)
@@ -122,19 +128,31 @@ def _read_fields(part: int, parts: int, task: _ConvolutionPass) -> None:
             interpolate(grid, worker, task.fields[i], worker.local[task.row + i])
 
 
-@kernel
-def _run_binned(task: _ConvolutionPass) -> None:
-    particles, binning, grid, tree = task.particles, task.binning, task.binning.grid, task.tree
-    attach(task.lags, particles)
+@inlined
+def read_fields(task: ConvolutionPass) -> None:
+    spread(_read_tiles, task.particles.threads, (task,))
+
+
+@inlined
+def convolve_bulk(task: ConvolutionPass) -> bool:
+    """Fill the fields, and say whether the grid is so coarse that everyone is an outlier."""
+    binning, grid = task.binning, task.binning.grid
+    attach(task.lags, task.particles)
     _tabulate(task)
     for i in range(len(task.fields)):
         convolve(task.signals[i], binning.spectrum, binning.twiddles)
         for line in range(grid.nodes // grid.side):
             field = task.fields[i, line * grid.side : (line + 1) * grid.side]
             copy(field, task.signals[i, 0, line * binning.padded_side :])
-    everyone = task.may_refuse and bends_within(task.lags, grid.spacing, grid.side)
-    outliers = _sum_outliers(task, everyone) if everyone or grid.n_outliers else 0
-    spread(_read_fields, particles.threads, (task,))
+    return task.may_refuse and bends_within(task.lags, grid.spacing, grid.side)
+
+
+@kernel
+def _run_binned(task: ConvolutionPass) -> None:
+    particles, grid, tree = task.particles, task.binning.grid, task.tree
+    everyone = convolve_bulk(task)
+    outliers = sum_outliers(task, grid, everyone) if everyone or grid.n_outliers else 0
+    read_fields(task)
     for point in range(grid.nodes, grid.nodes + outliers):
         tile, lane = divmod(tree.names[point], particles.x.shape[2])
         for i in range(len(task.fields)):
@@ -150,7 +168,7 @@ def _dot(weights: Floats, values: Floats) -> float:
 
 
 @kernel
-def _probe(task: _ConvolutionPass, others: Particles) -> None:
+def _probe(task: ConvolutionPass, others: Particles) -> None:
     """The exact sum, in O(N) for each of the others."""
     worker, lags, points = task.particles.workers[0], task.lags, task.points.values
     attach(lags, task.particles)
@@ -171,7 +189,7 @@ def _probe(task: _ConvolutionPass, others: Particles) -> None:
 
 
 @kernel
-def _run_exact(task: _ConvolutionPass) -> None:
+def _run_exact(task: ConvolutionPass) -> None:
     call(task.probe, task, task.particles)
 
 
@@ -181,11 +199,11 @@ def _default_bins(n: int, axes: int) -> int:
     return 128 if n < 500_000 else 256
 
 
-def _new_binning(planner: Planner, points: Columns, bins: int) -> _Binning:
+def _new_binning(planner: Planner, points: Columns, bins: int) -> Binning:
     padded_side = 2 ** (2 * bins - 1).bit_length()
     size = padded_side ** len(points.values)
     return planner.schedule(
-        _Binning,
+        Binning,
         _run_binning,
         padded_side=padded_side,
         spectrum=planner.zeros(2, size),
@@ -221,21 +239,21 @@ class Convolution(Term):
                 "them, as in of=lambda x: (x[0], x[1]), or use fc.Interaction"
             )
         lags, result = new_lags(planner, self.k, shape)
-        slot, n = planner.reserve_local(result), planner.particles.n
+        slot, n = planner.reserve_local(result), planner.particles.whole
         fields: dict[str, Any] = {"points": points, "weights": flat_weights(planner), "lags": lags}
         fields["row"] = slot.offset
         if n <= MOST_EXACT:
-            planner.schedule(_ConvolutionPass, _run_exact, _probe, **fields)
+            planner.schedule(ConvolutionPass, _run_exact, _probe, **fields)
             return slot
         bins = int(self.bins or _default_bins(n, len(points.values)))
         binning = planner.once((Grid, points, bins), lambda: _new_binning(planner, points, bins))
         planner.schedule(
-            _ConvolutionPass,
+            ConvolutionPass,
             _run_binned,
             _probe,
             binning=binning,
             may_refuse=self.bins is None,
-            tree=new_tree(planner, lags, n + binning.grid.nodes),
+            tree=new_tree(planner, lags, planner.particles.n + binning.grid.nodes),
             signals=planner.zeros(slot.size, *binning.spectrum.shape),
             fields=planner.zeros(slot.size, binning.grid.blocks.shape[2]),
             **fields,

@@ -59,14 +59,14 @@ def _inputs(planner: Planner, columns: Columns, more_items: int = 0) -> dict[str
     return {"columns": columns, "weights": flat_weights(planner), "work": work}
 
 
-class _QuantilePass(_OrderPass):
+class QuantilePass(_OrderPass):
     levels: Floats1
     found: Floats1
     targets: Integers2  # among the scope's values, by level and column
 
 
 @kernel
-def _run_quantiles(task: _QuantilePass) -> None:
+def _run_quantiles(task: QuantilePass) -> None:
     particles, columns, weights = task.particles, task.columns.values, unequal(task.weights)
     for i in range(len(columns)):
         quantiles(columns[i], weights, task.levels, task.found, task.work.memory, particles.threads)
@@ -90,10 +90,10 @@ class Quantile(Term):
         columns, shape = flat_columns(planner, self.of)
         slot, width = planner.reserve(self.q.shape + shape), len(columns.values)
 
-        def make() -> _QuantilePass:
+        def make() -> QuantilePass:
             none = {"levels": np.empty(0), "targets": np.empty((0, width), np.int64)}
             return planner.schedule(
-                _QuantilePass, _run_quantiles, **_inputs(planner, columns), **none
+                QuantilePass, _run_quantiles, **_inputs(planner, columns), **none
             )
 
         task = planner.once((Quantile, columns), make)  # one binning serves every level

@@ -23,6 +23,7 @@ class Worker(Frame):
 
 class Particles(Struct):
     n: int
+    whole: int  # N: more than n, if other MPI ranks hold the rest
     x: Floats3  # (tiles, components, tile size)
     spare: Floats3  # resampling fills it, and swaps it with x
     swapped: bool
@@ -39,7 +40,7 @@ class Particles(Struct):
         self.shape, self.components = shape, math.prod(shape)
         self.tile_size = tile_size(self.components)
         self.tiles = -(-n // self.tile_size)
-        super().__init__(n=n, x=self.new_rows(self.components), threads=1)
+        super().__init__(n=n, whole=n, x=self.new_rows(self.components), threads=1)
         self.log_weights = aligned_zeros(n)
         self.equal, self.log_total = True, math.log(n)
 
@@ -63,21 +64,25 @@ class Particles(Struct):
             for _ in range(min(MAX_THREADS, self.tiles))
         ]
 
-    def _current(self) -> Floats:
+    def current(self) -> Floats:
+        """The tiles that compiled code knows as ``x``."""
         return self.spare if self.swapped else self.x
 
     def write(self, first: int, x: Floats) -> None:
-        """Set the states from particle ``first`` on, which begins a tile."""
+        """Set the states from particle ``first`` on."""
         size, d = self.tile_size, self.components
+        if head := min(-first % size, len(x)):
+            self.current()[first // size].T[first % size :][:head] = x[:head].reshape(head, d)
+            first, x = first + head, x[head:]
         whole, rest = divmod(len(x), size)
-        tiles = self._current()[first // size :].swapaxes(1, 2)
+        tiles = self.current()[first // size :].swapaxes(1, 2)
         tiles[:whole] = x[: whole * size].reshape(whole, size, d)
         if rest:
             tiles[whole, :rest] = x[whole * size :].reshape(rest, d)
 
     def states(self, *, copy: bool) -> Floats:
         """The states with a row for each particle. Without ``copy`` they may be a view."""
-        tiles = self._current()[..., : self.n].swapaxes(1, 2)
+        tiles = self.current()[..., : self.n].swapaxes(1, 2)
         tiles = np.array(tiles, order="C", copy=copy or None)
         return tiles.reshape(-1, *self.shape)[: self.n]
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastcmv.kernels.arrays import Floats, Floats1
-from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.jit import inlined, kernel
 from fastcmv.kernels.order.quantiles import quantiles
 from fastcmv.kernels.structs import Struct
 from fastcmv.measure.columns import Columns, Weights, flat_weights, unequal
@@ -21,7 +21,7 @@ class Bandwidth(Struct):
     value: float
 
 
-class _RulePass(Pass):
+class RulePass(Pass):
     given: Columns
     weights: Weights
     work: Work
@@ -31,25 +31,33 @@ class _RulePass(Pass):
 
 
 @kernel(sums=True)
-def _deviation(values: Floats, weights: Floats, centre: float) -> float:
+def sums_about(values: Floats, weights: Floats, centre: float) -> tuple[float, float]:
     first = second = 0.0
     for i in range(values.size):
         weighted = weights[i] * (values[i] - centre)
         first += weighted
         second += weighted * (values[i] - centre)
-    return math.sqrt(max(second - first * first, 0.0)) if second < math.inf else math.inf
+    return first, second
+
+
+@inlined
+def silverman(task: RulePass, first: float, second: float) -> None:
+    """From the task's quartiles, and the cloud's first two moments about its median."""
+    found = task.quartiles
+    scale = math.sqrt(max(second - first * first, 0.0)) if second < math.inf else math.inf
+    if found[2] > found[0]:
+        scale = min(scale, (found[2] - found[0]) / _NORMAL_IQR)
+    task.bandwidth.value = min(max(0.9 * scale * task.particles.ess**-0.2, NARROWEST), WIDEST)
 
 
 @kernel
-def _run_rule(task: _RulePass) -> None:
+def _run_rule(task: RulePass) -> None:
     particles, values, found = task.particles, task.given.values[0], task.quartiles
     quantiles(
         values, unequal(task.weights), task.levels, found, task.work.memory, particles.threads
     )
-    scale = _deviation(values, task.weights.values, found[1])
-    if found[2] > found[0]:
-        scale = min(scale, (found[2] - found[0]) / _NORMAL_IQR)
-    task.bandwidth.value = min(max(0.9 * scale * particles.ess**-0.2, NARROWEST), WIDEST)
+    first, second = sums_about(values, task.weights.values, found[1])
+    silverman(task, first, second)
 
 
 def by_rule(planner: Planner, given: Columns) -> Bandwidth:
@@ -57,7 +65,7 @@ def by_rule(planner: Planner, given: Columns) -> Bandwidth:
 
     def make() -> Bandwidth:
         return planner.schedule(
-            _RulePass,
+            RulePass,
             _run_rule,
             given=given,
             weights=flat_weights(planner),

@@ -71,12 +71,24 @@ def new_grid(planner: Planner, points: Columns, side: int, channels: int) -> Gri
     )
 
 
-@kernel
+@inlined
+def sampled(k: int, n: int) -> int:
+    """The particle that is number k of the sample."""
+    return int(k * _GOLDEN % 1 * n)
+
+
+@inlined
 def find_bulk(grid: Grid, axis: int) -> tuple[float, float]:
-    """An interval around the densest part of the cloud, from the distinct values of a sample."""
-    values, sample = grid.points.values[axis], grid.sample
-    for k in range(sample.size):
-        sample[k] = values[int(k * _GOLDEN % 1 * values.size)]
+    values = grid.points.values[axis]
+    for k in range(grid.sample.size):
+        grid.sample[k] = values[sampled(k, values.size)]
+    return bulk_of_sample(grid)
+
+
+@kernel
+def bulk_of_sample(grid: Grid) -> tuple[float, float]:
+    """An interval around the densest part of the cloud, from the distinct values of the sample."""
+    sample = grid.sample
     insertion_sort(sample, grid.sample_order)
     count, median = 1, sample[sample.size // 2]
     for k in range(1, sample.size):
@@ -89,7 +101,7 @@ def find_bulk(grid: Grid, axis: int) -> tuple[float, float]:
     for k in range(count - span):
         if sample[k + span] - sample[k] < length:
             centre, length = sample[k + span // 2], sample[k + span] - sample[k]
-    margin = _MARGIN * math.log(values.size) * (sample[count - 1] - sample[0])
+    margin = _MARGIN * math.log(grid.particles.whole) * (sample[count - 1] - sample[0])
     low = max(centre - _REACH * length, sample[0] - margin)
     high = min(centre + _REACH * length, sample[count - 1] + margin)
     return (low, high) if _NARROWEST < high - low < math.inf else (centre, centre)

@@ -1,0 +1,1 @@
+"""One cloud over the ranks of an MPI communicator. Only a run with ``comm=`` imports this."""
