@@ -156,3 +156,9 @@ class Cloud:
             raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")
         ancestors = getattr(kernels, f"{method}_resample")(self.weights, seed)
         return self._adopt(self.x.take(ancestors, axis=0), None)
+
+    def plot(self, *args: Any, **kwargs: Any) -> Any:
+        """A picture of the particles; see `plot.cloud`."""
+        from fastcmv import plot
+
+        return plot.cloud(self, *args, **kwargs)

@@ -39,19 +39,22 @@ class Initial:
             return None
         return self._cloud.log_weights
 
-    def blocks(self, n: int, key: int, params: Names) -> Iterator[Floats]:
-        """``n`` states, in blocks of shape (size,) or (size, d)."""
+    def blocks(
+        self, n: int, key: int, params: Names, span: range | None = None
+    ) -> Iterator[Floats]:
+        """``n`` states, or those of them in ``span``, in blocks of shape (size,) or (size, d)."""
+        span = span or range(n)
         if self._cloud is not None:
-            yield from self._from_cloud(self._cloud, n, key)
+            yield from self._from_cloud(self._cloud, n, key, span)
             return
         size = n if self._whole else BLOCK
-        for first in range(0, n, size):
+        for first in range(span.start - span.start % size, span.stop, size):
             rng = functools.partial(generator, key, first // size)
             with room_for(3.0 * size, f"n_particles = {n}"):
                 block = self._sampler(functools.cache(rng), min(size, n - first), params)
             if self._unproven:
                 self._require_repeat(block, self._sampler(functools.cache(rng), len(block), params))
-            yield block
+            yield block[max(span.start - first, 0) : span.stop - first]
 
     def _require_repeat(self, block: Floats, again: Floats) -> None:
         if not np.array_equal(block, again):
@@ -62,17 +65,17 @@ class Initial:
         self._unproven = False
 
     @staticmethod
-    def _from_cloud(cloud: Cloud, n: int, key: int) -> Iterator[Floats]:
+    def _from_cloud(cloud: Cloud, n: int, key: int, span: range) -> Iterator[Floats]:
         """Systematic resampling from a random order, so that sorted or paired points do no harm."""
         if len(cloud) == n:
-            yield cloud.x
+            yield cloud.x[span.start : span.stop]
             return
         rng = generator(key, 0)
         order, u = rng.permutation(len(cloud)), rng.random()
         order = order[cloud.weights[order] > 0]
         levels = np.cumsum(cloud.weights[order])
-        for first in range(0, n, BLOCK):
-            points = (np.arange(first, min(first + BLOCK, n)) + u) * (levels[-1] / n)
+        for first in span[::BLOCK]:
+            points = (np.arange(first, min(first + BLOCK, span.stop)) + u) * (levels[-1] / n)
             yield cloud.x[order[np.searchsorted(levels[:-1], points, "right")]]
 
 

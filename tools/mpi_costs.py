@@ -1,6 +1,6 @@
 """Measure what a step exchanges, and project its cost to a cluster. Prints Markdown.
 
-    NUMBA_NUM_THREADS=1 mpiexec -n 2 python tools/mpi_costs.py
+NUMBA_NUM_THREADS=1 mpiexec -n 2 python tools/mpi_costs.py
 """
 
 import argparse
@@ -50,7 +50,9 @@ class Cost(NamedTuple):
 
 def cases():
     def model(drift, **measure):
-        return fc.Model(drift=drift, diffusion=0.6, sensor=lambda x: x, initial=1.0, measure=measure)
+        return fc.Model(
+            drift=drift, diffusion=0.6, sensor=lambda x: x, initial=1.0, measure=measure
+        )
 
     mean = model(lambda x, m: 0.5 * m.mean - x, mean=fc.Mean())
     binned = model(lambda x, m: m.pull - x, pull=fc.Convolution(lambda r: np.exp(-r * r), 4096))

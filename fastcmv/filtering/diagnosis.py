@@ -49,7 +49,7 @@ def explain(run: Run, model: Model, measure: Mapping[str, Slot]) -> str:
     return ""
 
 
-def warn_of_collapse(result: Result, n: int, resamples: bool) -> None:
+def warn_of_collapse(result: Result, n: int, resamples: bool, whose: str = "") -> None:
     """The weights have collapsed where the effective sample size is below the cube root of N."""
     if len(result) and result.ess.min() < n ** (1 / 3):
         row = int(np.argmax(result.ess < n ** (1 / 3)))
@@ -58,8 +58,8 @@ def warn_of_collapse(result: Result, n: int, resamples: bool) -> None:
         while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
             level, frame = level + 1, frame.f_back
         warnings.warn(
-            f"the weights collapsed at t = {result.times[row]:.6g}: an effective sample size of "
-            f"{result.ess[row]:.3g} out of {n} particles. {cure}",
+            f"{whose}the weights collapsed at t = {result.times[row]:.6g}: an effective sample "
+            f"size of {result.ess[row]:.3g} out of {n} particles. {cure}",
             DegeneracyWarning,
             stacklevel=level,
         )

@@ -51,8 +51,10 @@ class Snapshot(NamedTuple):
     def cloud(self) -> Cloud:
         return Cloud._adopt(self.x, self.log_weights)
 
-    def particles(self) -> Particles:
+    def particles(self, whole: int) -> Particles:
+        """In new memory, as all or part of a cloud of so many."""
         particles = Particles(len(self.x), self.x.shape[1:])
+        particles.whole = whole
         self.put_into(particles)
         return particles
 
@@ -60,7 +62,6 @@ class Snapshot(NamedTuple):
         particles.write(0, self.x)
         particles.equal = False  # a failed step may have left anything there
         set_log_weights(particles, self.log_weights, self.log_total)
-        particles.log_total = self.log_total  # equal weights too may be part of a larger cloud
 
 
 def require_pairing(model: Model, observations: Observations) -> None:
@@ -169,13 +170,17 @@ class Engine:
         with self.threads(threaded), self.explaining():
             in_slices(loop or functools.partial(advance, self.run), status, progress)
 
+    @property
+    def work(self) -> float:
+        """Of one step, in plain particle-steps."""
+        extra = self.run.path.cost + self.builder.planner.work_per_particle - 1
+        return self.particles.n * (self.particles.components + extra)
+
     @contextlib.contextmanager
     def threads(self, wanted: bool = True) -> Iterator[None]:
         """Let the steps use as many threads as their work is worth."""
         particles = self.particles
-        work = particles.components + self.run.path.cost
-        work += self.builder.planner.work_per_particle - 1
-        with team(particles.n * work * wanted) as threads:
+        with team(self.work * wanted) as threads:
             particles.threads = min(threads, len(particles.workers))
             try:
                 yield

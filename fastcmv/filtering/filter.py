@@ -150,7 +150,8 @@ class Filter:
             options = forecast_options(model, self._options, snapshot, quantiles, dt)
             schedule, clock = plan_forecast(model, options, self._clock, times, inputs)
             host.agree_on(model, options, schedule)
-            particles, key = snapshot.particles(), stream_key(self._seed, Stream.FORECAST)
+            particles = snapshot.particles(options.n_particles)
+            key = stream_key(self._seed, Stream.FORECAST)
             engine = host.engine(model, particles, options, clock, key, self._seed)
             engine.restore(snapshot)
             engine.load(schedule)
@@ -237,7 +238,7 @@ class Filter:
 
     def _rewind(self, snapshot: Snapshot) -> None:
         if self._clock is None or self._engine is None:  # the next data may be of another kind
-            self._particles, self._engine = snapshot.particles(), None
+            self._particles, self._engine = snapshot.particles(self._options.n_particles), None
         else:
             self._engine.restore(snapshot)
 

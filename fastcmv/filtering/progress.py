@@ -20,7 +20,10 @@ def _watched() -> bool:
 
 
 def in_slices(
-    advance: Callable[[int], int], status: Callable[[], tuple[int, int]], progress: Progress
+    advance: Callable[[int], int],
+    status: Callable[[], tuple[int, int]],
+    progress: Progress,
+    unit: str = "step",
 ) -> None:
     """Call ``advance(steps)`` until it returns 0. ``status`` gives the steps done and in all."""
     steps, bar = 1, None
@@ -38,7 +41,7 @@ def in_slices(
                 from tqdm.auto import tqdm
 
                 done, total = status()
-                bar = tqdm(total=total, initial=done, unit="step", leave=progress is True)
+                bar = tqdm(total=total, initial=done, unit=unit, leave=progress is True)
             if bar is not None:
                 bar.update(status()[0] - bar.n)
         if bar is not None:

@@ -11,13 +11,21 @@ from fastcmv.measure.particles import Particles
 from fastcmv.model import Model
 
 
-def draw_particles(model: Model, n: int, key: int, into: Particles | None = None) -> Particles:
-    """``n`` particles from the initial law, in new memory or in that of an earlier run."""
-    blocks = model.initial.blocks(n, key, by_name(model.params))
+def draw_particles(
+    model: Model, n: int, key: int, into: Particles | None = None, span: range | None = None
+) -> Particles:
+    """``n`` particles from the initial law, in new memory or in that of an earlier run.
+
+    With a ``span``, only those of them.
+    """
+    span = span or range(n)
+    blocks = model.initial.blocks(n, key, by_name(model.params), span)
     first_block = next(blocks)
     shape, first = first_block.shape[1:], 0
-    with room_for(n * (2.0 * math.prod(shape) + 1), f"n_particles = {n}"):
-        particles = into or Particles(n, shape)
+    count = span.stop - span.start
+    with room_for(count * (2.0 * math.prod(shape) + 1), f"n_particles = {n}"):
+        particles = into or Particles(count, shape)
+    particles.whole = n
     for block in itertools.chain([first_block], blocks):
         if block.shape[1:] != particles.shape:
             raise ModelError(
@@ -25,7 +33,8 @@ def draw_particles(model: Model, n: int, key: int, into: Particles | None = None
             )
         particles.write(first, block)
         first += len(block)
-    set_log_weights(particles, model.initial.log_weights(n), 0.0)
+    logs = model.initial.log_weights(n)
+    set_log_weights(particles, None if logs is None else logs[span.start : span.stop], 0.0)
     return particles
 
 
@@ -36,4 +45,4 @@ def set_log_weights(particles: Particles, log_weights: Floats | None, log_total:
     elif not particles.equal:
         particles.log_weights[:] = 0.0
     particles.equal = log_weights is None
-    particles.log_total = math.log(particles.n) if particles.equal else log_total
+    particles.log_total = math.log(particles.whole) if particles.equal else log_total

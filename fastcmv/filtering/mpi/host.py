@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fastcmv.compiler.names import by_name
 from fastcmv.data.numbers import read_only
 from fastcmv.filtering import identity
 from fastcmv.filtering.checkpoint import Checkpoint
@@ -20,6 +19,7 @@ from fastcmv.filtering.mpi.share import CloudShare
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.progress import Progress
 from fastcmv.filtering.schedule import Schedule
+from fastcmv.filtering.start import draw_particles
 from fastcmv.kernels.arrays import Integers
 from fastcmv.kernels.random import NORMAL_BLOCK
 from fastcmv.measure.particles import Particles
@@ -66,15 +66,7 @@ class RankHost(Host):
         return wanted if self._ranks.rank == 0 else False
 
     def draw(self, model: Model, n: int, key: int) -> Particles:
-        span, blocks = self._span, model.initial.blocks(n, key, by_name(model.params))
-        x = np.concatenate(list(blocks))[span.start : span.stop]
-        particles, logs = Particles(len(x), x.shape[1:]), model.initial.log_weights(n)
-        Snapshot(
-            x,
-            None if logs is None else logs[span.start : span.stop],
-            np.log(n) if logs is None else 0.0,
-        ).put_into(particles)
-        return particles
+        return draw_particles(model, n, key, span=self._span)
 
     def engine(
         self,
@@ -85,7 +77,6 @@ class RankHost(Host):
         key: int,
         seed: int,
     ) -> Engine:
-        particles.whole = options.n_particles
         engine = RankEngine.of(model, particles, options, clock, key, seed)
         engine.join(self._ranks, self._edges)
         return engine

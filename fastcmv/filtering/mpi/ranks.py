@@ -119,7 +119,7 @@ def _digest(value: Any) -> bytes:
         if dataclasses.is_dataclass(item):
             return [getattr(item, field.name) for field in dataclasses.fields(item)]
         if isinstance(item, np.ndarray):
-            return f"{item.shape} {hashlib.sha256(np.ascontiguousarray(item)).hexdigest()}"
+            return f"{item.shape} {hashlib.sha256(np.ascontiguousarray(item).data).hexdigest()}"
         return type(item).__name__ if not isinstance(item, np.generic) else str(item)
 
     return hashlib.sha256(json.dumps(value, default=plain).encode()).digest()
