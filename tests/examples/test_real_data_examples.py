@@ -44,9 +44,9 @@ def test_sir(run):
 
 
 def test_volatility(run, data_folder):
-    fit, published = run(volatility, data_folder / "DEXUSUK.csv", "--particles", 500)
+    fit, published, narrower = run(volatility, data_folder / "DEXUSUK.csv", "--particles", 500)
     assert published == pytest.approx(-936.80, abs=1.0)  # five standard deviations
-    assert fit.converged
+    assert fit.converged and 0.6 < narrower < 0.9  # about 1 / √2 for a slow random walk
     for name, (value, error) in volatility.EXACT.items():
         assert abs(fit.params[name] - value) < 0.6 * error
         assert fit.standard_errors[name] == pytest.approx(error, rel=0.5)
