@@ -98,7 +98,9 @@ class UserFunction:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             value = np.array(value, order="C")
             self._trail.append((value.dtype, value.shape, hashlib.sha256(value).digest()))
-        elif isinstance(value, int | float | complex | str | np.number | np.bool_ | None):
+        elif isinstance(value, np.generic):  # whose repr follows NumPy's print options
+            self._trail.append((value.dtype, value.tobytes()))
+        elif isinstance(value, int | float | complex | str | bytes | None):
             self._trail.append((type(value), repr(value)))
         else:
             self._trail.append(_Identity(value))

@@ -24,6 +24,9 @@ class Names(tuple[Any, ...]):
         return self._asdict()[key] if isinstance(key, str) else super().__getitem__(key)
 
 
+_CLASSES: dict[tuple[str, ...], type[Names]] = {}
+
+
 @functools.cache
 def names_class(fields: tuple[str, ...]) -> type[Names]:
     readers = {
@@ -31,7 +34,8 @@ def names_class(fields: tuple[str, ...]) -> type[Names]:
         for position, name in enumerate(fields)
         if not name.startswith(("__", "_asdict"))
     }
-    return type("Names", (Names,), {**readers, "_fields": fields})
+    # Threads that miss the cache together must still get one class.
+    return _CLASSES.setdefault(fields, type("Names", (Names,), {**readers, "_fields": fields}))
 
 
 def vector_class(size: int) -> type[Names]:

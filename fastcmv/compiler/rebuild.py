@@ -109,8 +109,16 @@ class Rebuilder:
         return self._on_value(value)
 
 
+class _StandIn(types.ModuleType):
+    """A plain module would be pickled by its name, and lose the replacements."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return module_with, vars(self)["__made_from__"]
+
+
 def module_with(module: types.ModuleType, replacements: dict[str, Any]) -> types.ModuleType:
     """A stand-in for a module, with some of its attributes replaced."""
-    proxy = types.ModuleType(module.__name__)
+    proxy = _StandIn(module.__name__)
+    vars(proxy)["__made_from__"] = module, replacements
     vars(proxy).update(replacements, __getattr__=functools.partial(getattr, module))
     return proxy

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
 from fastcmv.compiler.frame import Argument, Bundle, Generator, Slot
 from fastcmv.compiler.function import UserFunction
@@ -71,6 +72,7 @@ def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> 
 
 
 @functools.cache
+@global_compiler_lock  # threads must share one dispatcher, and the warning filters are global
 def compile_for(function: UserFunction, arguments: Arguments, out_ndim: int) -> tuple[Any, ...]:
     """Compile, and give the type of every argument. ``out_ndim`` is 0 if there is no ``out``."""
     reasons = []

@@ -1,6 +1,5 @@
-"""The JIT options and the disk cache, in one place."""
+"""The JIT options and the names that kernels are cached under, in one place."""
 
-import contextlib
 import functools
 import hashlib
 import re
@@ -13,6 +12,11 @@ from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import register_pass
 from numba.core.lowering import Lower
 from numba.core.typed_passes import NativeLowering
+
+from fastcmv.kernels.cache import cache_on_disk
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("fastcmv runs only as compiled code: unset NUMBA_DISABLE_JIT")
 
 _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (fastcmv[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -107,8 +111,7 @@ def kernel(
     # Numba's cache key sees neither the options nor edits in other files.
     function.__qualname__ += f"_{_fingerprint(function.__module__)}"
     dispatcher = numba.njit(**options)(function)
-    with contextlib.suppress(RuntimeError):  # no cache folder is writable
-        dispatcher.enable_caching()
+    cache_on_disk(dispatcher)
     return dispatcher
 
 

@@ -1,21 +1,45 @@
 """Refuse a job that cannot fit, before any of it is allocated."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
-# Windows has no sysconf, but it does not overcommit either: there the allocation itself fails.
-_INSTALLED = (
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-)
+
+def group_limit(root: Path = Path("/")) -> float:
+    """The bytes that a container or a batch job may use. Past them Linux kills the process."""
+    limits = [math.inf]
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        folder, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        if folder in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / folder / each / name for each in (own, *own.parents))
+            limits += [int(text) for text in map(_text, files) if text.isdigit()]
+    return min(limits)
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def _capacity() -> float:
+    if not hasattr(os, "sysconf"):  # Windows does not overcommit: there the allocation itself fails
+        return math.inf
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), group_limit())
 
 
 @contextlib.contextmanager
 def room_for(doubles: float, what: str) -> Iterator[None]:
     """Raise ValueError if the job is larger than the machine, or if allocating it fails."""
     try:
-        if 8 * doubles > _INSTALLED:
+        if 8 * doubles > _capacity():
             raise MemoryError
         yield
     except MemoryError:

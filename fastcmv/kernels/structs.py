@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     NativeValue,
@@ -177,6 +178,8 @@ def _assign(context: Any, builder: Any, signature: Any, arguments: Any, name: st
     store_field(context, builder, kind, struct, name, value)
 
 
+@functools.cache
+@global_compiler_lock  # asking for an address makes LLVM finish whatever it has been given
 def address_of(dispatcher: Any, *argument_types: Any) -> int:
     """Compile a function, or load it from the cache, and say where its machine code begins."""
     if argument_types not in dispatcher.overloads:

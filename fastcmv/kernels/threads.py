@@ -7,6 +7,7 @@ serves one thread, many threads, and users' own cached or parallel functions.
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.callconv import errcode_t, excinfo_ptr_t
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from fastcmv.kernels.jit import inlined, kernel
@@ -33,33 +35,54 @@ _LAUNCH_TYPES = (types.int64,) * 3
 _launcher = ctypes.c_int64(0)
 llvmlite.binding.add_symbol("fastcmv_launcher", ctypes.addressof(_launcher))
 _pool = threading.Lock()
+_inherited = threading.Event()  # set if Numba's threads were started by a parent process
 
 
 def _after_fork() -> None:
-    # GNU OpenMP aborts in the child of a process that has used it, so the pool stays locked.
+    # GNU OpenMP aborts in the child of a process that has used it.
     with contextlib.suppress(ValueError):  # raised if no threads have started
         numba.threading_layer()
-        _pool.acquire(blocking=False)
+        _inherited.set()
         _launcher.value = 0
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+    # A child would wait for ever on a lock that another thread held at the fork, so a fork waits
+    # for both. The last one registered is taken first, which is the order that Numba keeps.
+    for _lock in (llvmlite.binding.ffi.lib._lock._lock, global_compiler_lock._lock):
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
+    if multiprocessing.parent_process():  # the fork may have come before this import
+        _after_fork()
+
+
+def _may_collide() -> bool:
+    """Whether the user's own ``prange`` may run beside ours on ``workqueue``, which would abort.
+
+    Daemon threads do not count, since notebooks and progress bars always have some.
+    """
+    return numba.threading_layer() == "workqueue" and any(
+        not (thread.daemon or thread is threading.current_thread())
+        for thread in threading.enumerate()
+    )
 
 
 @contextlib.contextmanager
 def team(work: float) -> Iterator[int]:
     """Reserve Numba's threads for passes over ``work`` items, and give the number to use.
 
-    That is 1 for small jobs, and while another Python thread holds the pool, as the ``workqueue``
-    layer would abort.
+    That is 1 for small jobs, after a fork, and while another Python thread holds the pool.
     """
     wanted = int(min(work // WORK_PER_THREAD, MAX_THREADS))
-    if wanted < 2 or not _pool.acquire(blocking=False):
+    if wanted < 2 or _inherited.is_set() or not _pool.acquire(blocking=False):
         yield 1
         return
     try:
         threads = min(wanted, numba.get_num_threads())
+        if _may_collide():
+            threads = 1
         if threads > 1 and not _launcher.value:
             _launcher.value = address_of(_launch, *_LAUNCH_TYPES)
         yield threads
