@@ -5,6 +5,7 @@ the whole cloud.
 """
 
 import math
+import weakref
 
 import numpy as np
 
@@ -66,7 +67,8 @@ class Resampling:
     """Follows `weigh`. ``edges`` says where each rank's share begins, and ends with N."""
 
     def __init__(self, ranks: Ranks, run: Run, method: str, edges: Integers) -> None:
-        self._ranks, self._run, self._method, self._edges = ranks, run, method, edges
+        self._ranks, self._method, self._edges = ranks, method, edges
+        self._run = weakref.ref(run)  # in a cycle, the particles would outlive their filter
         self._particles, self._size = run.particles, int(edges[-1])
         self._blocks = -(-run.particles.n // BLOCK)
 
@@ -80,7 +82,7 @@ class Resampling:
             ends -= firsts[rank]
         arrived = self._ranks.send(self._parcels(ends, children - np.diff(self._edges)))
         ends[-1] = max(ends[-1], particles.n)  # any parent will do where the arrivals go
-        take_children(self._run)
+        take_children(self._run())
         if arrived.size:
             rows = arrived.reshape(-1, 1 + particles.components)
             particles.write(children[rank], rows[:, 1:].repeat(rows[:, 0].astype(np.int64), axis=0))

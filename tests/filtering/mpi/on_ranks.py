@@ -3,9 +3,11 @@
 The truth is one process, which each rank runs for itself, or the exact filter.
 """
 
+import gc
 import pickle
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +108,16 @@ def check_seeds():
     assert np.array_equal(rows(result), rows(run(linear(), seed=result.seed)))
 
 
+def check_memory_is_freed_at_once():
+    live = fc.Filter(linear(), N, seed=1, comm=COMM)
+    live.update(PATH)
+    gc.disable()
+    particles = weakref.ref(live._particles)
+    del live
+    assert particles() is None
+    gc.enable()
+
+
 def check_oracle():
     """Also from a start in which the last rank holds all the weight."""
     from scipy.special import ndtri
@@ -190,6 +202,12 @@ def check_binned_terms():
     assert_like_one_process(model(tails), FIRST)
     assert_like_one_process(model(tails, bins=200, bandwidth=0.01), FIRST)
     assert_like_one_process(model(wide), FIRST)  # the tree takes the grid's place
+    plane = fc.Model(
+        drift=lambda m: (m.pull, -m.pull),
+        initial=fc.Cloud(rng.standard_cauchy((N, 2)), rng.random(N)),
+        measure={"pull": fc.Convolution(lambda r: 1 / (1 + r[0] * r[0] + r[1] * r[1]), bins=16)},
+    )
+    assert_like_one_process(plane, FIRST)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(binned, "LEAST_ROOM", 10)
         with pytest.raises(ValueError, match=r"measure\['pull'\].*bins="):
@@ -275,6 +293,6 @@ def check_checkpoints_and_forecasts():
 if __name__ == "__main__":
     warnings.simplefilter("error")
     checks = [name.removeprefix("check_") for name in list(globals()) if name.startswith("check_")]
-    for name in sys.argv[2:] or checks[: 4 if COMM.size == 1 else None]:
+    for name in sys.argv[2:] or checks:
         globals()[f"check_{name}"]()
     print("all passed")

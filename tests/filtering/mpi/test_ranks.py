@@ -9,15 +9,22 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
+# Two ranks run every check. Each rank compiles the models for itself, so the others run fewer.
+CHECKS = {
+    1: ["no_resampling", "oracle"],
+    2: [],
+    3: ["no_resampling", "oracle", "children", "errors", "checkpoints_and_forecasts"],
+}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", CHECKS)
 def test_on_ranks(ranks, tmp_path):
     pytest.importorskip("mpi4py")
     mpiexec = Path(sysconfig.get_path("scripts"), "mpiexec")  # from the mpich wheel
     script = Path(__file__).with_name("on_ranks.py")
     # With -m mpi4py, a failed assertion on one rank ends them all.
     command = [mpiexec, "-n", str(ranks), sys.executable, "-m", "mpi4py", script, tmp_path]
+    command += CHECKS[ranks]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": "400"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=420)
     assert done.returncode == 0, done.stdout + done.stderr
