@@ -1,5 +1,6 @@
 """Compile a model for one cloud and one kind of data, and allocate all that its steps use."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -39,6 +40,15 @@ def flat_params(model: Model) -> Floats:
     return np.concatenate([(), *map(np.ravel, model.params.values())])
 
 
+def _example(model: Model, particles: Particles, slot: Slot) -> Any:
+    """Plausible values for the one call that finds the shape of an array."""
+    if slot.field == "params":
+        return flat_params(model)[slot.offset :][: slot.size].reshape(slot.shape)
+    if slot.field in ("x", "previous"):
+        return particles.x[0, :, 0].reshape(slot.shape)
+    return 1.0 if slot.field in ("dt", "values") else 0.0
+
+
 class Builder:
     """Plans the terms when it is made; `run` then fits the rest of the model to the data.
 
@@ -56,6 +66,8 @@ class Builder:
         self.model, self.particles, self.options = model, particles, options
         self.inputs = Bundle.packed("inputs", inputs)
         self.params = Bundle.packed("params", {k: np.shape(v) for k, v in model.params.items()})
+        # A method would close a cycle, and the particles would outlive their filter.
+        self._example = functools.partial(_example, model, particles)
         self.planner = planner = Planner(particles, self.params, self._example)
         if leader is None:
             planner.add_measure(model.measure)
@@ -70,14 +82,6 @@ class Builder:
         self.records = {k: planner.add_term(f"record[{k!r}]", v) for k, v in options.record.items()}
         self._each_row, self.reported = planner.stage(), planner.values - self.measured
         self._jitter = [plan_jitter(planner, options.jitter)] if options.jitter else []
-
-    def _example(self, slot: Slot) -> Any:
-        """Plausible values for the one call that finds the shape of an array."""
-        if slot.field == "params":
-            return flat_params(self.model)[slot.offset :][: slot.size].reshape(slot.shape)
-        if slot.field in ("x", "previous"):
-            return self.particles.x[0, :, 0].reshape(slot.shape)
-        return 1.0 if slot.field in ("dt", "values") else 0.0
 
     def parts(self, observed: Shape) -> Parts:
         known = {

@@ -109,9 +109,10 @@ def check_seeds():
 
 
 def check_memory_is_freed_at_once():
+    run(linear())  # compiling leaves cycles behind
+    gc.disable()
     live = fc.Filter(linear(), N, seed=1, comm=COMM)
     live.update(PATH)
-    gc.disable()
     particles = weakref.ref(live._particles)
     del live
     assert particles() is None
