@@ -177,6 +177,8 @@ def check_jitter_and_rng():
     cloud = result.final.gather(COMM)
     assert len(np.unique(cloud.x[:, 0])) == N
     assert_close(cloud.var / result.var[0], 1, 0.1)
+    # A share holds a stretch of the sorted parents, and its noise has the whole cloud's variance.
+    assert_close(result.final.x.var(axis=0) / result.var[0], 0.75 / COMM.size**2 + 0.25, 0.06)
 
 
 def check_binned_terms():
