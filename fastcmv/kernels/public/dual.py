@@ -37,7 +37,12 @@ def threaded(bare_kernel: Any) -> Callable[..., Any]:
         with team(items) as threads:
             return bare_kernel(*arguments, threads)
 
-    compiled_form(run)(lambda *_: lambda items, *arguments: bare_kernel(*arguments, 1))
+    def serial(items: int, *arguments: Any) -> Any:
+        return bare_kernel(*arguments, 1)
+
+    # Numba tells closures apart by a count that each process keeps, so cached ones could clash.
+    serial.__qualname__ += f"_{bare_kernel.__qualname__}"
+    compiled_form(run)(lambda *_: serial)
     return run
 
 
