@@ -12,7 +12,7 @@ from fastcmv.filtering.batch import Batch, advance_batch
 from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.filter import run_filter
 from fastcmv.filtering.progress import Progress, check_progress, in_slices
-from fastcmv.filtering.replay import Plan, Replay, plan_run, step_work
+from fastcmv.filtering.replay import Plan, Replay, plan_run
 from fastcmv.filtering.requests import Group, Request, name_the_run, naming_the_run, read_groups
 from fastcmv.filtering.state import ESS
 from fastcmv.kernels.threads import MAX_THREADS, WORK_PER_THREAD, team
@@ -23,7 +23,7 @@ _STEP_WORK = 64  # a step's fixed cost, in particles
 _SLICE = 0.1  # seconds
 
 
-def run_many(runs: Iterable[Any], *, progress: Progress = "auto") -> list[Result]:
+def run_many(runs: Iterable[Any], *, progress: Progress = "auto", comm: Any = None) -> list[Result]:
     """`run_filter` for each of ``runs``, across the cores, with the same bits as one by one.
 
     A run is a dict of `run_filter`'s arguments, or a tuple of the positional ones that may end in
@@ -32,10 +32,20 @@ def run_many(runs: Iterable[Any], *, progress: Progress = "auto") -> list[Result
 
     >>> results = run_many((model, observations, 100, {"seed": seed}) for seed in range(1000))
 
-    An error begins with the run that raised it, as in ``runs[17]: ...``.
+    An error begins with the run that raised it, as in ``runs[17]: ...``. The ranks of an mpi4py
+    communicator ``comm`` share out the runs, and each gets all the results.
     """
-    check_progress(progress)
-    groups = read_groups(runs)
+    if comm is None:
+        check_progress(progress)
+        results = _run_groups(read_groups(runs), progress)
+    else:
+        from fastcmv.filtering.mpi.ensemble import deal_out  # importing mpi4py starts MPI
+
+        results = deal_out(comm, runs, progress, _run_groups)
+    return [results[number] for number in range(len(results))]
+
+
+def _run_groups(groups: list[Group], progress: Progress) -> dict[int, Result]:
     crew = _Crew(groups)
     crew.run(progress)
     for group in crew.large:
@@ -51,7 +61,7 @@ class _Crew:
 
     def __init__(self, groups: list[Group]) -> None:
         self._sizes = sorted(group.options.n_particles for group in groups for _ in group.requests)
-        self.results: list[Any] = [None] * len(self._sizes)
+        self.results: dict[int, Result] = {}
         self.large = [group for group in groups if self.is_large(group, group.options.n_particles)]
         self._groups = [
             each for each in groups if not self.is_large(each, each.options.n_particles)
@@ -76,6 +86,7 @@ class _Crew:
                     lambda _: len(concurrent.futures.wait(hands, _SLICE).not_done),
                     lambda: (self.done, self.total),
                     progress,
+                    unit="run",
                 )
             finally:
                 self.stopped = True
@@ -83,10 +94,8 @@ class _Crew:
         for hand in hands:
             hand.result()
         for _, number, group in self.least_ess.values():
-            options = group.options
-            warn_of_collapse(
-                self.results[number], options.n_particles, options.resample is not None
-            )
+            n, resamples = group.options.n_particles, group.options.resample is not None
+            warn_of_collapse(self.results[number], n, resamples, f"runs[{number}]: ")
 
     def _cut(self, threads: int) -> Iterator[tuple[Group, Plan, list[Request]]]:
         """Batches shrink towards the end, so that the threads finish together."""
@@ -131,7 +140,7 @@ class _Hand:
         while not crew.stopped and (taken := next(crew.batches, None)):
             self._group, plan, self._requests = taken
             self._fit_engine(plan)
-            if not crew.is_large(self._group, step_work(self._replay.engine)):
+            if not crew.is_large(self._group, self._replay.engine.work):
                 return self._fill()
             # Few particles, but costly terms or many cells.
             crew.large.append(self._group._replace(requests=self._requests))

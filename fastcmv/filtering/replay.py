@@ -33,8 +33,7 @@ def plan_run(model: Model, observations: Observations, options: Options, inputs:
 
 def step_work(engine: Engine) -> float:
     """The cost of one step, in the units of `team`."""
-    extra = engine.run.path.cost + engine.builder.planner.work_per_particle - 1
-    return engine.particles.n * (engine.particles.components + extra)
+    return engine.work
 
 
 class Replay:

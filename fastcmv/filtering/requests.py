@@ -13,7 +13,7 @@ from fastcmv.filtering.options import Options
 from fastcmv.kernels.seeds import settle_seed
 from fastcmv.model import Model
 
-_PARAMETERS = inspect.signature(run_filter).parameters
+_PARAMETERS = {k: v for k, v in inspect.signature(run_filter).parameters.items() if k != "comm"}
 _DEFAULTS = {name: each.default for name, each in _PARAMETERS.items() if each.default != each.empty}
 _POSITIONAL = tuple(name for name in _PARAMETERS if name not in _DEFAULTS)
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]

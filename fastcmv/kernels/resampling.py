@@ -28,7 +28,7 @@ def _uniform(key: int, step: int, index: int, draw: int) -> float:
 
 
 @kernel
-def _cumulate(part: int, parts: int, weights: Floats, offsets: Floats) -> None:
+def cumulate(part: int, parts: int, weights: Floats, offsets: Floats) -> None:
     start, stop = share(part, parts, offsets.size - 1)
     for b in range(start, stop):
         block, total = weights[b * BLOCK : (b + 1) * BLOCK], 0.0
@@ -50,7 +50,7 @@ def points_below(level: float, total: float, size: int, u: float) -> float:
 
 
 @kernel
-def _count_strata(
+def count_strata(
     part: int, parts: int, ends: Floats, offsets: Floats, size: int, key: int, step: int, one: bool
 ) -> None:
     start, stop = share(part, parts, offsets.size - 1)
@@ -70,10 +70,10 @@ def _count_strata(
 @kernel(allocates=True, forceinline=True)
 def _by_strata(weights: Floats, size: int, key: int, step: int, threads: int, one: bool) -> None:
     offsets = np.zeros(_count_blocks(weights) + 1)
-    spread(_cumulate, threads, (weights, offsets))
+    spread(cumulate, threads, (weights, offsets))
     for b in range(1, offsets.size):
         offsets[b] += offsets[b - 1]
-    spread(_count_strata, threads, (weights, offsets, size, key, step, one))
+    spread(count_strata, threads, (weights, offsets, size, key, step, one))
 
 
 @kernel
@@ -96,7 +96,7 @@ def _split(weight: float, unit: float) -> tuple[float, float]:
 
 
 @kernel(sums=True)
-def _split_blocks(
+def split_blocks(
     part: int, parts: int, weights: Floats, unit: float, sure: Floats, left: Floats
 ) -> None:
     start, stop = share(part, parts, sure.size)
@@ -126,7 +126,7 @@ def _bisect(levels: Floats, targets: Floats, found: Integers) -> None:
 
 
 @kernel(allocates=True)
-def _draw_in_blocks(
+def draw_in_blocks(
     part: int,
     parts: int,
     weights: Floats,
@@ -169,7 +169,7 @@ def _by_draws(weights: Floats, size: int, key: int, step: int, threads: int, flo
     )
     for _ in range(1 + floor):  # the first round finds the total, which fixes the unit
         unit = later[0] / size if later[0] else unit
-        spread(_split_blocks, threads, (weights, unit, sure, left))
+        spread(split_blocks, threads, (weights, unit, sure, left))
         total, undecided = 0.0, float(size)
         for b in range(blocks - 1, -1, -1):
             total, undecided = total + left[b], undecided - sure[b]
@@ -181,7 +181,7 @@ def _by_draws(weights: Floats, size: int, key: int, step: int, threads: int, flo
         draws[b] = binomial(rng, undecided, left[b] / later[b]) if left[b] else 0
         undecided -= draws[b]
         sure[b], children = children, children + sure[b] + draws[b]
-    spread(_draw_in_blocks, threads, (weights, unit, sure, draws, key, step))
+    spread(draw_in_blocks, threads, (weights, unit, sure, draws, key, step))
 
 
 @kernel

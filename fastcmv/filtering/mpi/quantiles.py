@@ -6,7 +6,7 @@ from fastcmv.filtering.mpi.ranks import Ranks
 from fastcmv.kernels.arrays import Floats, Integers
 from fastcmv.kernels.jit import kernel
 from fastcmv.kernels.order.masses import TOTAL_MASS, mass_of, mass_per_weight
-from fastcmv.kernels.order.quantiles import _ROUNDING, _end_of_support
+from fastcmv.kernels.order.quantiles import ROUNDING, end_of_support
 from fastcmv.kernels.threads import share, spread
 from fastcmv.kernels.weights import _ordered
 from fastcmv.measure.binned.bandwidth import RulePass, silverman, sums_about
@@ -60,7 +60,7 @@ def pooled_quantiles(ranks: Ranks, values: Floats, weights: Weights, levels: Flo
         found[inner] = _select(ranks, values.view(np.int64), unequal, weights, levels[inner])
     for level, sign in ((0, -1.0), (1, 1.0)):
         if level in levels:
-            ends = ranks.stack(_end_of_support(values, unequal, sign))
+            ends = ranks.stack(end_of_support(values, unequal, sign))
             found[levels == level] = sign * (sign * ends).max()
     return found
 
@@ -70,7 +70,7 @@ def _select(
 ) -> Floats:
     n, threads = weights.particles.whole, weights.particles.threads
     factor = mass_per_weight(float(n)) if weights.equal else TOTAL_MASS
-    slack = _ROUNDING + 2 * n / TOTAL_MASS  # as in one process
+    slack = ROUNDING + 2 * n / TOTAL_MASS  # as in one process
     lows, each = np.full(levels.size, -(2**63)), np.arange(levels.size)
     for shift in SHIFTS:
         distinct, which = np.unique(lows, return_inverse=True)

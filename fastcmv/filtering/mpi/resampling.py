@@ -17,10 +17,10 @@ from fastcmv.kernels.jit import kernel
 from fastcmv.kernels.resampling import (
     BLOCK,
     METHODS,
-    _count_strata,
-    _cumulate,
-    _draw_in_blocks,
-    _split_blocks,
+    count_strata,
+    cumulate,
+    draw_in_blocks,
+    split_blocks,
 )
 from fastcmv.kernels.threads import spread
 
@@ -32,26 +32,26 @@ def weigh(run: Run) -> None:
 
 @kernel
 def _cumulate_all(weights: Floats, offsets: Floats, threads: int) -> None:
-    spread(_cumulate, threads, (weights, offsets))
+    spread(cumulate, threads, (weights, offsets))
 
 
 @kernel
 def _count_all(
     ends: Floats, offsets: Floats, size: int, key: int, step: int, one: bool, threads: int
 ) -> None:
-    spread(_count_strata, threads, (ends, offsets, size, key, step, one))
+    spread(count_strata, threads, (ends, offsets, size, key, step, one))
 
 
 @kernel
 def _split_all(weights: Floats, unit: float, sure: Floats, left: Floats, threads: int) -> None:
-    spread(_split_blocks, threads, (weights, unit, sure, left))
+    spread(split_blocks, threads, (weights, unit, sure, left))
 
 
 @kernel
 def _draw_all(
     weights: Floats, unit: float, before: Floats, draws: Floats, key: int, step: int, threads: int
 ) -> None:
-    spread(_draw_in_blocks, threads, (weights, unit, before, draws, key, step))
+    spread(draw_in_blocks, threads, (weights, unit, before, draws, key, step))
 
 
 def _deal(draws: int, weights: Floats, *seed: int) -> Floats:

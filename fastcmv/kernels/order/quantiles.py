@@ -10,7 +10,7 @@ from fastcmv.kernels.order.sorting import buckets_of, first_at_least, sort_bucke
 from fastcmv.kernels.order.workspace import Workspace, lay_out
 from fastcmv.kernels.threads import spread
 
-_ROUNDING = 2.0**-50  # of q and of the weights, as the caller wrote them
+ROUNDING = 2.0**-50  # of q and of the weights, as the caller wrote them
 
 
 @inlined
@@ -20,7 +20,7 @@ def _locate(s: Workspace, q: float) -> tuple[int, int]:
     A step that falls short of q by no more than rounding reaches it: 0.1 + 0.7 < 0.8 in floats.
     """
     below = s.below[0]
-    slack = _ROUNDING + 2 * s.labels.size / TOTAL_MASS
+    slack = ROUNDING + 2 * s.labels.size / TOTAL_MASS
     target = max(math.ceil(q * (1 - slack) * below[s.buckets]), 1)
     bucket = first_at_least(below[1 : s.buckets], target)
     return bucket, target - below[bucket]
@@ -53,7 +53,7 @@ def _look_up(s: Workspace, q: float) -> float:
 
 
 @inlined
-def _end_of_support(values: Floats, weights: Floats, direction: float) -> float:
+def end_of_support(values: Floats, weights: Floats, direction: float) -> float:
     """The furthest value with any weight, even one too small to have a mass."""
     furthest = -math.inf
     for i in range(values.size):
@@ -80,4 +80,4 @@ def quantiles(
         if 0 < level < 1:
             out[k] = _look_up(s, level)
         else:
-            out[k] = _end_of_support(values, weights, 1.0 if level > 0 else -1.0)
+            out[k] = end_of_support(values, weights, 1.0 if level > 0 else -1.0)

@@ -293,6 +293,22 @@ def check_checkpoints_and_forecasts():
         live.save(FOLDER / "no" / "folder.npz")
 
 
+def check_run_many():
+    runs = [(linear(a=-seed), PATH, 200, {"seed": seed}) for seed in range(4)]
+    runs.insert(2, (linear(), FIRST, 300, {"seed": 9}))
+    for some in (runs, runs[:1]):
+        for ours, alone in zip(fc.run_many(some, comm=COMM), fc.run_many(some), strict=True):
+            assert np.array_equal(rows(ours), rows(alone))
+            assert ours.final.mean == alone.final.mean
+    assert_same_on_all_ranks(fc.run_many([(linear(), PATH, 200)], comm=COMM)[0].seed)
+    with pytest.raises(fc.ModelError, match=r"runs\[5\]: drift"):
+        fc.run_many([*runs, (linear(limit=0.0), PATH, 200)], comm=COMM)
+    with pytest.raises(ValueError, match="differ in their runs"):
+        fc.run_many(runs[int(LAST) :], comm=COMM)
+    with pytest.raises(ValueError, match="'comm' is not one of"):
+        fc.run_many([(linear(), PATH, 200, {"comm": COMM})])
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error")
     checks = [name.removeprefix("check_") for name in list(globals()) if name.startswith("check_")]

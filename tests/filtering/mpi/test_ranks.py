@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[3]
 CHECKS = {
     1: ["no_resampling", "oracle"],
     2: [],
-    3: ["no_resampling", "oracle", "children", "errors", "checkpoints_and_forecasts"],
+    3: ["no_resampling", "oracle", "children", "errors", "checkpoints_and_forecasts", "run_many"],
 }
 
 
