@@ -138,6 +138,13 @@ def _python_value(argument: Argument, kind: Any, example: Example) -> Any:
     return value if isinstance(kind, types.Array) else value.item()
 
 
+def evaluate_at(bound: Bound, example: Example) -> Any:
+    """What the function gives for one particle."""
+    out = np.zeros(bound.shape or 1) if bound.function.names("out") else None
+    result = _try(bound, example, out)
+    return result if out is None else out
+
+
 def _try(bound: Bound, example: Example, out: Any = None) -> Any:
     given = dict(bound.arguments)
     others = vectorized(bound.function)[1] | ({} if out is None else {"out": out})

@@ -14,9 +14,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core import ir
-from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.ir_utils import build_definitions, find_const, guard
+from numba.core.ir_utils import find_const, guard
 from numba.core.typed_passes import NopythonTypeInference
 from numba.core.untyped_passes import ReconstructSSA
 from numba.extending import intrinsic, overload
@@ -24,9 +22,10 @@ from numba.extending import intrinsic, overload
 from fastcmv.compiler.forwarding import forward
 from fastcmv.compiler.function import UserFunction, read_signature
 from fastcmv.compiler.names import is_vector
+from fastcmv.compiler.passes import call_in_place_of, compiler_with
 from fastcmv.compiler.rebuild import Rebuilder, module_with
 from fastcmv.kernels import maths
-from fastcmv.kernels.jit import INLINE, OPTIONS, WideCompiler
+from fastcmv.kernels.jit import INLINE, OPTIONS
 
 _REAL = (types.Float, types.Integer, types.Boolean)
 _POWERS = (operator.pow, operator.ipow)
@@ -113,61 +112,24 @@ def scalar_operator(function_ir: Any, operation: Any, right: Any) -> Any:
     return None if cheap else _OPERATORS.get(operation)
 
 
-def call_in_place_of(block: Any, assignment: Any, function: Any, operands: list[Any]) -> None:
-    at = assignment.loc
-    name = block.scope.redefine("$operator", at)
-    loaded = ir.Assign(ir.Global("operator", function, at), name, at)
-    block.body.insert(block.body.index(assignment), loaded)
-    assignment.value = ir.Expr.call(name, operands, (), at)
+def _swap_operator(state: Any, block: Any, assignment: Any) -> None:
+    old = assignment.value
+    if old.op.endswith("binop") and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
+        call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
 
 
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _SwapOperators(FunctionPass):
-    _name = "fastcmv_swap_operators"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for assignment in list(block.find_insts(ir.Assign)):
-                old = assignment.value
-                is_binary = isinstance(old, ir.Expr) and old.op.endswith("binop")
-                if is_binary and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
-                    call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
-        state.func_ir._definitions = build_definitions(state.func_ir.blocks)
-        return True
-
-
-@register_pass(mutates_CFG=False, analysis_only=True)
-class _RefuseTupleArithmetic(FunctionPass):
+def _refuse_tuple_arithmetic(state: Any, block: Any, assignment: Any) -> None:
     """Tuples concatenate and compare as wholes, so a vector used that way must be an array."""
-
-    _name = "fastcmv_refuse_tuple_arithmetic"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for assignment in block.find_insts(ir.Assign):
-                value, result = assignment.value, state.typemap[assignment.target.name]
-                operation = value.op if isinstance(value, ir.Expr) else ""
-                slices = operation.endswith("getitem") and isinstance(result, types.BaseTuple)
-                if (slices or operation.endswith("binop")) and any(
-                    is_vector(state.typemap[each.name]) for each in value.list_vars()
-                ):
-                    raise TypeError("a vector that is unpacked with * cannot be used as an array")
-        return False
+    value, result = assignment.value, state.typemap[assignment.target.name]
+    slices = value.op.endswith("getitem") and isinstance(result, types.BaseTuple)
+    operands = (state.typemap[each.name] for each in value.list_vars())
+    if (slices or value.op.endswith("binop")) and any(map(is_vector, operands)):
+        raise TypeError("a vector that is unpacked with * cannot be used as an array")
 
 
-class _VectorCompiler(WideCompiler):
-    def define_pipelines(self) -> list[Any]:
-        (pipeline,) = super().define_pipelines()
-        pipeline.add_pass_after(_SwapOperators, ReconstructSSA)
-        pipeline.add_pass_after(_RefuseTupleArithmetic, NopythonTypeInference)
-        pipeline.finalize()
-        return [pipeline]
+_VectorCompiler = compiler_with(
+    {ReconstructSSA: _swap_operator, NopythonTypeInference: _refuse_tuple_arithmetic}
+)
 
 
 def _jit(function: FunctionType) -> Any:

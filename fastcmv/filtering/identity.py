@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcmv.compiler.binding import Bound, _try
+from fastcmv.compiler.binding import Bound, evaluate_at
 from fastcmv.compiler.frame import Slot
 from fastcmv.errors import ModelError
 from fastcmv.model import Model
@@ -46,12 +46,6 @@ def describe(model: Model, functions: Iterable[Bound]) -> dict[str, Any]:
 def _condensed(value: Any) -> list[float]:
     flat = np.ravel(value).astype(float)
     return [float(part.sum()) for part in np.array_split(flat, min(flat.size, _KEPT) or 1)]
-
-
-def evaluate_at(bound: Bound, example: Any) -> Any:
-    out = np.zeros(bound.shape or 1) if bound.function.names("out") else None
-    result = _try(bound, example, out)
-    return result if out is None else out
 
 
 def _answer(bound: Bound, scale: float) -> list[float]:

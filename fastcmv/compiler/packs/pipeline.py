@@ -8,16 +8,15 @@ from typing import Any
 import numba
 from numba import types
 from numba.core import ir
-from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.ir_utils import build_definitions
 from numba.core.untyped_passes import ReconstructSSA
 from numba.extending import intrinsic
 
 from fastcmv.compiler.forwarding import forward
 from fastcmv.compiler.packs.kinds import PackArray, holds_packs
 from fastcmv.compiler.packs.lifting import lifted
-from fastcmv.compiler.vectorize import call_in_place_of, scalar_operator
-from fastcmv.kernels.jit import INLINE, OPTIONS, WideCompiler
+from fastcmv.compiler.passes import call_in_place_of, compiler_with
+from fastcmv.compiler.vectorize import scalar_operator
+from fastcmv.kernels.jit import INLINE, OPTIONS
 
 _NOT_ELEMENTWISE = (operator.is_, operator.is_not, operator.contains, operator.not_)
 
@@ -59,35 +58,16 @@ def _operator(function_ir: Any, expression: Any) -> Any:
     return _in_place(expression.fn, plain) if expression.op == "inplace_binop" else plain
 
 
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _LiftOperators(FunctionPass):
-    _name = "fastcmv_lift_operators"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for assignment in list(block.find_insts(ir.Assign)):
-                old = assignment.value
-                if not isinstance(old, ir.Expr):
-                    continue
-                if old.op == "build_list" and old.items:  # changing it then fails to type
-                    assignment.value = ir.Expr.build_tuple(old.items, old.loc)
-                elif old.op.endswith(("unary", "binop")) and old.fn not in _NOT_ELEMENTWISE:
-                    operands = [old.value] if old.op == "unary" else [old.lhs, old.rhs]
-                    call_in_place_of(block, assignment, _operator(state.func_ir, old), operands)
-        state.typingctx.refresh()  # it must learn of the functions just lifted
-        state.func_ir._definitions = build_definitions(state.func_ir.blocks)
-        return True
+def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
+    old = assignment.value
+    if old.op == "build_list" and old.items:  # changing it then fails to type
+        assignment.value = ir.Expr.build_tuple(old.items, old.loc)
+    elif old.op.endswith(("unary", "binop")) and old.fn not in _NOT_ELEMENTWISE:
+        operands = [old.value] if old.op == "unary" else [old.lhs, old.rhs]
+        call_in_place_of(block, assignment, _operator(state.func_ir, old), operands)
 
 
-class _PackCompiler(WideCompiler):
-    def define_pipelines(self) -> list[Any]:
-        (pipeline,) = super().define_pipelines()
-        pipeline.add_pass_after(_LiftOperators, ReconstructSSA)
-        pipeline.finalize()
-        return [pipeline]
+_PackCompiler = compiler_with({ReconstructSSA: _lift_operator})
 
 
 def pack_jit(function: Any, *, boundscheck: bool = True) -> Any:

@@ -1,7 +1,8 @@
 """Elementary functions of float64 with no branch and no libm call, so that loops vectorise.
 
 ``UNARY`` and ``BINARY`` map NumPy's and Python's functions to those that can stand in for them:
-within 4 ulp of libm, and the same on NaN, infinities and signed zeros.
+within 4 ulp of libm, and the same on NaN, infinities and signed zeros. For sin, cos and tan
+that holds for arguments up to 1e15.
 """
 
 import math
