@@ -13,6 +13,7 @@ from typing import Any
 
 import numba
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from fastcmv.compiler.binding import Bound, raised_by
@@ -44,6 +45,7 @@ def emitter_for(bound: Bound) -> type[Emitter]:
 
 
 @functools.cache
+@global_compiler_lock  # or threads that start together would each compile the loop
 def tile_loop(functions: tuple[Bound, ...], tile: int, padded: bool = False) -> int:
     """The address of a loop over rows of ``tile`` columns; 0 if there are no functions.
 

@@ -85,7 +85,7 @@ def is_between_rows(run: Run) -> bool:
 
 
 @inlined
-def _begin_move(run: Run) -> None:
+def begin_move(run: Run) -> None:
     """Set the clock to the end of the next step, and evaluate what the particles share."""
     scope, segment = run.particles.scope, run.segment
     steps, edge = run.steps[segment], run.edges[segment]
@@ -150,7 +150,7 @@ def step(run: Run) -> None:
     if moves or run.separate:
         update_measure(run)
     if moves:
-        _begin_move(run)
+        begin_move(run)
     scope.inputs_now, scope.sample = run.inputs[run.segment], run.data[run.row]
     seen = _any_seen(scope.sample)
     run.moves = moves

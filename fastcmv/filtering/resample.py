@@ -30,7 +30,7 @@ def _gather(part: int, parts: int, run: Run) -> None:
     particles = run.particles
     worker, (start, stop) = particles.workers[part], share(part, parts, len(particles.x))
     _, components, size = particles.x.shape
-    places = worker.z[0].view(np.int64)
+    places, flat = worker.z[0].view(np.int64), particles.x.reshape(particles.x.size)
     for tile in range(start, stop):
         focus(worker, particles, tile)
         first, lanes = worker.first, worker.lanes
@@ -39,8 +39,8 @@ def _gather(part: int, parts: int, run: Run) -> None:
         for i in range(lanes):  # the size of a tile is a power of two
             places[i] = (parents[i] & -size) * components + (parents[i] & (size - 1))
         for component in range(components):
-            row, source = particles.spare[tile, component], particles.x[0, component]
-            for i in range(lanes):  # reads past the first tile's row, into the parent's
+            row, source = particles.spare[tile, component], flat[component * size :]
+            for i in range(lanes):
                 row[i] = source[np.uint64(places[i])]
 
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from fastcmv.filtering.coefficients import Coefficient
-from fastcmv.filtering.driver import _begin_move
+from fastcmv.filtering.driver import begin_move
 from fastcmv.filtering.engine import Engine
 from fastcmv.filtering.state import RESAMPLED, Run
 from fastcmv.inference.history import (
@@ -186,7 +186,7 @@ def retreat(backward: Backward, rows: int) -> int:
             scope.now = run.edges[run.segment]
             copy(scope.values[: run.measured], record.values[row])
             copy(scope.latest, record.latest[row])
-            _begin_move(run)
+            begin_move(run)
         spread(_back_tiles, run.particles.threads, (backward,))
         finish_moments(record.sums, record.moments[row])
         scope.step += record.gap_steps[row]
