@@ -1,5 +1,6 @@
 """A model: the user's functions, terms and parameters, checked and frozen."""
 
+import functools
 import operator
 import types
 from collections.abc import Mapping, Sequence
@@ -133,7 +134,7 @@ class Model:
         function = self.parts.get(part)
         return isinstance(function, UserFunction) and function.names(*arguments)
 
-    @property
+    @functools.cached_property
     def discrete(self) -> bool:
         """Whether the model is a map in discrete time."""
         return self.has("transition") and not self.names("transition", "dt")

@@ -2,7 +2,10 @@
 
 import graphlib
 import re
+from collections.abc import Iterable
 from typing import Any
+
+from llvmlite import ir
 
 _LANES = "fastcmv.lanes"
 _CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
@@ -31,10 +34,16 @@ def has_loop(code: str) -> bool:
     return False
 
 
-def mark_lane_loop(module: Any, back_branch: Any) -> None:
-    """Name the loop over particles, so that it can be told from the user's own loops."""
+def mark_lane_loop(module: Any, back_branch: Any, functions: Iterable[Any]) -> None:
+    """Name the loop over particles, to tell it from the user's own, and say how to interleave it.
+
+    Left alone, LLVM works on one vector at a time, and a short body waits on its own results.
+    """
+    lines = sum(llvm_of(compiled).count(" = ") for compiled in functions)
+    count = ir.IntType(32)(4 if lines < 64 else 2 if lines < 160 else 1)
+    hints = [_LANES], ["llvm.loop.interleave.count", count]
     identity = module.add_metadata([module.get_unique_name("loop")])
-    identity.operands = identity, module.add_metadata([_LANES])  # LLVM wants it to name itself
+    identity.operands = identity, *map(module.add_metadata, hints)  # LLVM wants it to name itself
     back_branch.set_metadata("llvm.loop", identity)
 
 

@@ -51,7 +51,7 @@ def explain(run: Run, model: Model, measure: Mapping[str, Slot]) -> str:
 
 def warn_of_collapse(result: Result, n: int, resamples: bool, whose: str = "") -> None:
     """The weights have collapsed where the effective sample size is below the cube root of N."""
-    if len(result) and result.ess.min() < n ** (1 / 3):
+    if len(result) and result.ess[result.ess.argmin()] < n ** (1 / 3):
         row = int(np.argmax(result.ess < n ** (1 / 3)))
         cure = "Check the data there, or use more particles" if resamples else "Turn resampling on"
         level, frame = 1, sys._getframe()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from fastcmv.filtering.state import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VA
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.memory import room_for
 from fastcmv.kernels.seeds import Stream, stream_key
-from fastcmv.kernels.threads import team
+from fastcmv.kernels.threads import WORK_PER_THREAD, team
 from fastcmv.measure.particles import Particles
 from fastcmv.model import Model
 from fastcmv.observations import Observations
@@ -44,9 +44,9 @@ class Snapshot(NamedTuple):
     dt: float = 0.0  # of the last step
 
     @classmethod
-    def of(cls, particles: Particles, *, copy: bool) -> "Snapshot":
+    def of(cls, particles: Particles, *counters: Any, copy: bool) -> "Snapshot":
         log_weights = None if particles.equal else np.array(particles.log_weights, copy=copy)
-        return cls(particles.states(copy=copy), log_weights, particles.log_total)
+        return cls(particles.states(copy=copy), log_weights, particles.log_total, *counters)
 
     def cloud(self) -> Cloud:
         return Cloud._adopt(self.x, self.log_weights)
@@ -124,9 +124,8 @@ class Engine:
 
     def snapshot(self, *, copy: bool) -> Snapshot:
         run, scope = self.run, self.scope
-        cloud = Snapshot.of(self.particles, copy=copy)[:3]
-        sums = run.log_mass, run.log_likelihood
-        return Snapshot(*cloud, *sums, scope.step, scope.row, scope.latest.copy(), scope.dt)
+        counters = run.log_mass, run.log_likelihood, scope.step, scope.row, scope.latest.copy()
+        return Snapshot.of(self.particles, *counters, scope.dt, copy=copy)
 
     def restore(self, snapshot: Snapshot) -> None:
         snapshot.put_into(self.particles)
@@ -167,20 +166,25 @@ class Engine:
         def status() -> tuple[int, int]:
             return self.scope.step - before, int(self.schedule.steps.sum())
 
-        with self.threads(threaded), self.explaining():
-            in_slices(loop or functools.partial(advance, self.run), status, progress)
+        alone = not threaded or self.work < 2 * WORK_PER_THREAD  # a stream cannot spare the time
+        try:
+            with contextlib.nullcontext() if alone else self.threads():
+                in_slices(loop or functools.partial(advance, self.run), status, progress)
+        except Exception:
+            with self.explaining():
+                raise
 
-    @property
+    @functools.cached_property
     def work(self) -> float:
         """Of one step, in plain particle-steps."""
         extra = self.run.path.cost + self.builder.planner.work_per_particle - 1
         return self.particles.n * (self.particles.components + extra)
 
     @contextlib.contextmanager
-    def threads(self, wanted: bool = True) -> Iterator[None]:
+    def threads(self) -> Iterator[None]:
         """Let the steps use as many threads as their work is worth."""
         particles = self.particles
-        with team(self.work * wanted) as threads:
+        with team(self.work) as threads:
             particles.threads = min(threads, len(particles.workers))
             try:
                 yield

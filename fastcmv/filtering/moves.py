@@ -8,7 +8,7 @@ from fastcmv.filtering.state import Motion, Run
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.jit import inlined, kernel
 from fastcmv.kernels.random import Purpose, fill_normals, whole_blocks
-from fastcmv.kernels.rows import add_scaled, all_finite, copy, fill
+from fastcmv.kernels.rows import add_scaled, add_two, all_finite, copy, fill
 from fastcmv.kernels.structs import call
 from fastcmv.measure.particles import Worker
 
@@ -49,6 +49,16 @@ def _copy_states(to: Floats, source: Floats, worker: Worker) -> None:
 @inlined
 def _euler(motion: Motion, worker: Worker) -> None:
     dt, diffusion, z = worker.scope.dt, motion.diffusion, worker.z[0]
+    drift = motion.drift
+    if drift.varies and diffusion.diagonal and diffusion.rows and not diffusion.varies:
+        for component in range(drift.rows):  # the usual case, in a single pass
+            row, scale = worker.x[component, : worker.lanes], diffusion.uniform[component, 0]
+            if scale:
+                _brownian_normals(z, motion, worker, component)
+                add_two(row, dt, worker.scratch[drift.first + component], math.sqrt(dt) * scale, z)
+            else:
+                add_value(row, dt, drift, component, worker)
+        return
     for component in range(motion.drift.rows):
         add_value(worker.x[component, : worker.lanes], dt, motion.drift, component, worker)
     for column in range(diffusion.columns):

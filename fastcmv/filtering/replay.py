@@ -31,11 +31,6 @@ def plan_run(model: Model, observations: Observations, options: Options, inputs:
     return Plan(*plan(observations, None, dt=options.dt, discrete=model.discrete, inputs=parsed))
 
 
-def step_work(engine: Engine) -> float:
-    """The cost of one step, in the units of `team`."""
-    return engine.work
-
-
 class Replay:
     """Plans, compiles and allocates once. Each run has the bits that `run_filter` would give.
 

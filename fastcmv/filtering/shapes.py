@@ -78,7 +78,7 @@ class Parts:
 
     def diffusion(self) -> Part | None:
         d = self.components
-        widths = [d, *range(1, _LONGEST_OUT)]
+        widths = [d, *range(1, _LONGEST_OUT)] if self._model.names("diffusion", "out") else []
         part = self._bind("diffusion", [self.state, *((d, width) for width in widths)])
         if part is None or part.shape in _vector(d) or part.shape[:-1] == (d,):
             return part

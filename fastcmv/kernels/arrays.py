@@ -1,9 +1,10 @@
 """Array types, and memory laid out for vector loops."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
+from numba.mviewbuf import memoryview_get_buffer
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -20,9 +21,14 @@ Integers2 = Annotated[Integers, np.int64, 2]
 _LINE = 8  # doubles in a cache line
 
 
+def data_address(array: NDArray[Any]) -> int:
+    """``array.ctypes.data``, in a tenth of the time: a run asks for about a hundred."""
+    return memoryview_get_buffer(array, True)
+
+
 def aligned_zeros(*shape: int) -> Floats:
     """Zeros on cache lines of their own: no vector straddles two, and no threads share one."""
     size = math.prod(shape)
     block = np.zeros(size + 2 * _LINE)
-    start = -(block.ctypes.data // block.itemsize) % _LINE
+    start = -(data_address(block) // block.itemsize) % _LINE
     return block[start : start + size].reshape(shape)

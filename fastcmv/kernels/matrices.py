@@ -3,19 +3,19 @@
 import math
 
 from fastcmv.kernels.arrays import Floats
-from fastcmv.kernels.jit import kernel
+from fastcmv.kernels.jit import inlined
 
 _SINGULAR = 1e-14  # a pivot this small beside its diagonal entry is rounding error
 
 
-@kernel
+@inlined
 def clear(matrix: Floats) -> None:
     for i in range(matrix.shape[0]):
         for j in range(matrix.shape[1]):
             matrix[i, j] = 0.0
 
 
-@kernel
+@inlined
 def multiply(out: Floats, scale: float, a: Floats, b: Floats) -> None:
     """out = scale a b"""
     for i in range(out.shape[0]):
@@ -26,7 +26,7 @@ def multiply(out: Floats, scale: float, a: Floats, b: Floats) -> None:
             out[i, j] = scale * total
 
 
-@kernel
+@inlined
 def add_gram(out: Floats, scale: float, a: Floats) -> None:
     """out += scale a aᵀ"""
     for i in range(len(a)):
@@ -35,7 +35,7 @@ def add_gram(out: Floats, scale: float, a: Floats) -> None:
                 out[i, j] += scale * a[i, k] * a[j, k]
 
 
-@kernel
+@inlined
 def cholesky(factor: Floats, matrix: Floats, seen: Floats) -> float:
     """Factor the rows and columns where ``seen`` is not NaN, and leave the others zero.
 
@@ -57,7 +57,7 @@ def cholesky(factor: Floats, matrix: Floats, seen: Floats) -> float:
     return log_determinant
 
 
-@kernel
+@inlined
 def invert(inverse: Floats, factor: Floats) -> None:
     """The inverse of the matrix that has this Cholesky factor; zero where the factor is."""
     n = len(factor)

@@ -1,10 +1,8 @@
 """Refuse a job that cannot fit, before any of it is allocated."""
 
-import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -35,14 +33,18 @@ def _capacity() -> float:
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), group_limit())
 
 
-@contextlib.contextmanager
-def room_for(doubles: float, what: str) -> Iterator[None]:
-    """Raise ValueError if the job is larger than the machine, or if allocating it fails."""
-    try:
-        if 8 * doubles > _capacity():
-            raise MemoryError
-        yield
-    except MemoryError:
-        raise ValueError(
-            f"{what} needs about {8 * doubles / 1e9:.3g} GB, which is more memory than there is"
-        ) from None
+class room_for:
+    """A block that raises ValueError if its job is larger than the machine, or cannot allocate."""
+
+    def __init__(self, doubles: float, what: str) -> None:
+        self._bytes, self._what = 8 * doubles, what
+
+    def __enter__(self) -> None:
+        if self._bytes > _capacity():
+            self.__exit__(MemoryError)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, MemoryError):
+            size = f"{self._bytes / 1e9:.3g} GB"
+            message = f"{self._what} needs about {size}, which is more memory than there is"
+            raise ValueError(message) from None

@@ -31,6 +31,12 @@ def add_scaled(row: Floats, scale: float, source: Floats) -> None:
 
 
 @kernel
+def add_two(row: Floats, scale: float, first: Floats, other_scale: float, second: Floats) -> None:
+    for i in range(row.size):
+        row[i] += scale * first[i] + other_scale * second[i]
+
+
+@kernel
 def add_product(row: Floats, scale: float, first: Floats, second: Floats) -> None:
     for i in range(row.size):
         row[i] += scale * first[i] * second[i]

@@ -1,6 +1,7 @@
 """From a user's seed to the keys of independent streams."""
 
 import enum
+import hashlib
 import numbers
 import secrets
 
@@ -28,8 +29,8 @@ def settle_seed(seed: int | None) -> int:
 
 def stream_key(seed: int, stream: int) -> int:
     """A Philox key. Hashing keeps neighbouring seeds unrelated."""
-    word = np.random.SeedSequence(seed, spawn_key=(int(stream),)).generate_state(1, np.uint64)
-    return int(word.view(np.int64)[0])
+    digest = hashlib.blake2b(f"{seed:x} {int(stream)}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def generator(key: int, block: int) -> "np.random.Generator":

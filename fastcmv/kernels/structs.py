@@ -6,6 +6,7 @@ costs about a microsecond to call from Python.
 
 import functools
 import typing
+from struct import Struct as Layout
 from typing import Any, ClassVar
 
 import numba
@@ -25,6 +26,8 @@ from numba.extending import (
     register_model,
     unbox,
 )
+
+from fastcmv.kernels.arrays import data_address
 
 WORD = ir.IntType(64)
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
@@ -70,7 +73,7 @@ class Struct:
 
     def __init__(self, **values: Any) -> None:
         memory = np.zeros(self._numba_type_.words + 8, np.int64)  # no cache line is shared
-        self._address: int = memory.ctypes.data
+        self._address: int = data_address(memory)
         self._integers: Any = memory.data
         self._floats: Any = memory.view(np.float64).data
         self._held: dict[str, Any] = {}
@@ -92,18 +95,19 @@ def _python_field(name: str, kind: Any, at: int) -> property:
     of_structs = isinstance(getattr(kind, "dtype", None), StructType)
     dtype = np.dtype(np.int64 if of_structs else str(getattr(kind, "dtype", "int64")))
 
+    pack = Layout(f"{1 + getattr(kind, 'ndim', 0)}q").pack_into
+
+    def link(struct: Struct, value: Struct) -> None:
+        struct._held[name], struct._integers[at] = (value,), value._address
+
     def store(struct: Struct, value: Any) -> None:
-        if isinstance(kind, StructType):
-            struct._held[name], struct._integers[at] = (value,), value._address
-            return
         array = np.array([item._address for item in value], dtype) if of_structs else value
         if array.dtype != dtype or array.ndim != kind.ndim or not array.flags.c_contiguous:
             raise TypeError(f"{name} must be a contiguous {kind.ndim}-D array of {dtype}")
         struct._held[name] = value, array
-        for offset, word in enumerate((array.ctypes.data, *array.shape), at):
-            struct._integers[offset] = word
+        pack(struct._integers, 8 * at, data_address(array), *array.shape)
 
-    return property(lambda s: s._held[name][0], store)
+    return property(lambda s: s._held[name][0], link if isinstance(kind, StructType) else store)
 
 
 @register_model(StructType)

@@ -28,11 +28,23 @@ def peak_of(log_weights: Floats) -> float:
     return from_bits(_ordered(top))
 
 
-@kernel
-def exponentiate(weights: Floats, log_weights: Floats, peak: float) -> None:
-    """Weights relative to ``peak``. A log-weight of NaN or plus infinity gives NaN."""
+@inlined
+def _relative(log_weight: float, peak: float) -> float:
+    return exp_weight(log_weight - peak)
+
+
+@kernel(sums=True)
+def exponentiate(weights: Floats, log_weights: Floats, peak: float) -> tuple[float, float]:
+    """Fill in the weights relative to ``peak``, and give their total and sum of squares.
+
+    A log-weight of NaN or plus infinity gives NaN.
+    """
+    total = squares = 0.0
     for i in range(weights.size):
-        weights[i] = exp_weight(log_weights[i] - peak)
+        weight = weights[i] = _relative(log_weights[i], peak)
+        total += weight
+        squares += weight * weight
+    return total, squares
 
 
 @kernel(sums=True)

@@ -16,7 +16,7 @@ from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.engine import Engine
 from fastcmv.filtering.options import Options
 from fastcmv.filtering.progress import Progress, in_slices
-from fastcmv.filtering.replay import Plan, step_work
+from fastcmv.filtering.replay import Plan
 from fastcmv.filtering.start import draw_particles
 from fastcmv.kernels import wasserstein_1d
 from fastcmv.kernels.arrays import Floats
@@ -143,9 +143,9 @@ class Coupling:
 
     def _walk(self, loop: Callable[[int], int]) -> None:
         first, leader = self._members[0][1][0], self._leader
-        work = sum(step_work(engine) + 64 for _, engines in self._members for engine in engines)
+        work = sum(engine.work + 64 for _, engines in self._members for engine in engines)
         total = int(first.schedule.steps.sum())
-        with team(work + (step_work(leader) if leader else 0)) as threads:
+        with team(work + (leader.work if leader else 0)) as threads:
             self._lockstep.threads = threads
             if leader:
                 leader.particles.threads = min(threads, len(leader.particles.workers))

@@ -69,9 +69,23 @@ def _find_ancestors(ends: Floats, ancestors: Integers, threads: int) -> None:
     spread(_ancestors_part, threads, (ends, ancestors))
 
 
+@kernel
+def _copy_part(part: int, parts: int, to: Floats, source: Floats) -> None:
+    start, stop = share(part, parts, to.size)
+    copy(to[start:stop], source[start:])
+
+
+@threaded
+@kernel
+def _copy(to: Floats, source: Floats, threads: int) -> None:
+    spread(_copy_part, threads, (to, source))
+
+
 @dual
 def _resample(method: Callable[..., None], weights: ArrayLike, seed: Any, size: Any) -> Integers:
-    ends, key = checked_weights(weights, "weights").copy(), _key(seed)
+    given, key = checked_weights(weights, "weights"), _key(seed)
+    ends = np.empty(given.size)
+    _copy(given.size, ends, given)
     if size is None:
         ancestors = np.empty(ends.size, np.int64)
     else:
