@@ -58,7 +58,7 @@ class Cloud:
     def _adopt(cls, x: Floats, log_weights: Floats | None) -> Self:
         """Take over arrays that nothing else will write to, with no copy and no check."""
         cloud = cls.__new__(cls)
-        cloud.__setstate__({"x": x, "_log_weights": log_weights})
+        vars(cloud).update(x=read_only(x), _log_weights=log_weights)
         return cloud
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from fastcmv.compiler.binding import Bound, raised_by
 from fastcmv.compiler.emitter import Emitter
 from fastcmv.compiler.frame import Frame, Slot
-from fastcmv.compiler.inspection import builds_arrays, has_loop, llvm_of
+from fastcmv.compiler.inspection import calls, has_loop, llvm_of
 from fastcmv.errors import ModelError
 from fastcmv.kernels.jit import OPTIONS
 from fastcmv.kernels.structs import address_of
@@ -37,7 +37,7 @@ def emitter_for(bound: Bound) -> type[Emitter]:
     if not any(slot.varies and slot.shape for slot in slots):
         return Emitter
     code = llvm_of(bound.compiled)
-    if not (has_loop(code) or builds_arrays(code)):
+    if not (has_loop(code) or any(name.startswith(("_ZN", "NRT_Mem")) for name in calls(code))):
         return Emitter
     from fastcmv.compiler.packs.emitter import PackEmitter, on_packs
 

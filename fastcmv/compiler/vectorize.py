@@ -26,6 +26,7 @@ from fastcmv.compiler.passes import call_in_place_of, compiler_with
 from fastcmv.compiler.rebuild import Rebuilder, module_with
 from fastcmv.kernels import maths
 from fastcmv.kernels.jit import INLINE, OPTIONS
+from fastcmv.kernels.maths.gamma import lgamma
 
 _REAL = (types.Float, types.Integer, types.Boolean)
 _POWERS = (operator.pow, operator.ipow)
@@ -84,7 +85,7 @@ def _abs(typing: Any, *kinds: Any) -> Any:
 
 _SWAPS: dict[Any, Any] = {
     original: _stand_in(original, scalar)
-    for original, scalar in (maths.UNARY | maths.BINARY).items()
+    for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: lgamma}).items()
 } | {np.where: _where, np.clip: _clip}
 _OPERATORS = {
     **{each: _stand_in(each, maths.pow) for each in _POWERS},

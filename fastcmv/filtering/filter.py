@@ -274,9 +274,8 @@ def run_filter(
         ess_threshold: resample when the effective sample size falls below this share of N.
         record: names to terms, whose values at each time go to ``result.records``.
         scheme: how a path is weighed: "euler", "picard", "trapezoid", "order1.5" or "order2".
-        jitter: after resampling, spread the copies by a Gaussian kernel of this bandwidth (0 to 1,
-            or True for a default) that keeps the mean and covariance. For nearly deterministic
-            dynamics.
+        jitter: for nearly deterministic dynamics, spread the copies that resampling makes. True
+            adapts to the weights; a bandwidth from 0 to 1 keeps the mean and covariance.
         inputs: controls and covariates, which the model's functions read as ``c``.
         progress: "auto" shows a bar on long runs at a terminal or in a notebook.
         comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and

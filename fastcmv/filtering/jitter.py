@@ -1,7 +1,8 @@
 """Spread the copies that resampling makes, for dynamics with too little noise to do so.
 
 With mean μ, covariance L Lᵀ and bandwidth h, x becomes μ + √(1 - h²) (x - μ) + h L z, which keeps
-both moments.
+both moments. The default has no shrinking, and widens its kernel as fewer particles survive: a
+cloud that has grown too narrow never finds the truth again.
 """
 
 import math
@@ -24,14 +25,11 @@ class Jitter(Task):
     particles: Particles
     moments: SumsPass
     first: int  # where it leaves the mean, and then the covariance, among the scope's values
+    by_rule: bool
     bandwidth: float
+    kept: float  # of each particle's distance from the mean
     factor: Floats2
     mean: Floats1
-
-
-def default_bandwidth(n: int, d: int) -> float:
-    """The best Gaussian kernel for estimating a Gaussian density."""
-    return min(1.0, (4 / (n * (d + 2))) ** (1 / (d + 4)))
 
 
 def plan_jitter(planner: Planner, bandwidth: float | bool) -> Jitter:
@@ -46,7 +44,9 @@ def plan_jitter(planner: Planner, bandwidth: float | bool) -> Jitter:
         particles=particles,
         moments=SumsPass(run_sums_pass, particles=particles, sums=sums.finish()),
         first=first,
-        bandwidth=default_bandwidth(particles.whole, d) if bandwidth is True else bandwidth,
+        by_rule=bandwidth is True,
+        bandwidth=bandwidth,
+        kept=1.0 if bandwidth is True else math.sqrt(1 - bandwidth**2),
         factor=np.zeros((d, d)),
     )
 
@@ -70,7 +70,7 @@ def _square_root(factor: Floats, covariance: Floats) -> None:
 def _jitter_tiles(part: int, parts: int, task: Jitter) -> None:
     particles, h = task.particles, task.bandwidth
     worker, (start, stop) = particles.workers[part], share(part, parts, len(particles.x))
-    kept, z = math.sqrt(1 - h * h), worker.z[0]
+    kept, z = task.kept, worker.z[0]
     for tile in range(start, stop):
         focus(worker, particles, tile)
         for j in range(len(worker.x) - 1, -1, -1):  # a row shrinks before any noise reaches it
@@ -84,6 +84,9 @@ def _jitter_tiles(part: int, parts: int, task: Jitter) -> None:
 
 @kernel
 def _jitter(task: Jitter) -> None:
+    if task.by_rule:  # the best Gaussian kernel for a Gaussian density, from ESS points
+        d = len(task.factor)
+        task.bandwidth = (4 / (task.particles.ess * (d + 2))) ** (1 / (d + 4))
     call(task.moments.procedure, task.moments)
     task.mean = task.particles.scope.values[task.first :]
     _square_root(task.factor, task.mean[len(task.factor) :])

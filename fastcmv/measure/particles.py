@@ -82,6 +82,8 @@ class Particles(Struct):
 
     def states(self, *, copy: bool) -> Floats:
         """The states with a row for each particle. Without ``copy`` they may be a view."""
+        if not self.shape:  # tiles of one row lie end to end
+            return np.array(self.current().ravel()[: self.n], copy=copy)
         tiles = self.current()[..., : self.n].swapaxes(1, 2)
         tiles = np.array(tiles, order="C", copy=copy or None)
         return tiles.reshape(-1, *self.shape)[: self.n]

@@ -2,8 +2,10 @@ import math
 
 import numpy as np
 import pytest
+from scipy import special
 
 import fastcmv as fc
+from fastcmv.kernels.maths.gamma import lgamma
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(70, 5))  # a whole pack, and part of another
@@ -48,6 +50,7 @@ ON_PACKS = {
     "ufuncs": lambda x: squash(x, 2.0) + np.where(x > 0, x, 0.1) * (x < 1) + np.clip(x, -1, 1),
     "reductions": lambda x: (x - x.mean()) / np.linalg.norm(x) + np.sum(x**2) + x.max() * x[:1],
     "densities": lambda x: x + fc.logpdf.student_t(MATRIX[0], 4, x, np.exp(x)),
+    "one product": lambda x: MATRIX @ x,
     "products": lambda x: MATRIX @ x + (WIDE @ x) @ WIDE + np.dot(x, x) * np.roll(x, -2),
 }
 ON_PARTICLES = {"branches": branching, "lists": mutated_list, "sorting": lambda x: np.sort(x)}
@@ -97,3 +100,14 @@ def test_bounds_are_checked_on_packs():
 def test_the_report_names_what_stopped_a_loop(drift, reason):
     model = fc.Model(drift=drift, initial=0.5, params={"table": [1, 2, 3]})
     assert reason in fc.explain_speed(model, ONE_STEP)["drift"].reason
+
+
+def test_lgamma_vectorises_on_the_whole_line():
+    x = np.r_[RNG.uniform(-30, 30, 5000), -(10.0 ** RNG.uniform(-300, 15, 999)), 1e100, 1, 2]
+    x = x[(x > 0) | (x % 1 != 0)]
+    model = fc.Model(transition=lambda x: math.lgamma(x), initial=fc.Cloud(x))
+    found = fc.run_filter(model, ONE_STEP, x.size).final.x
+    np.testing.assert_allclose(found, special.gammaln(x), rtol=1e-14, atol=1e-14)
+    assert fc.explain_speed(model, ONE_STEP)["transition"].vectorised
+    assert [lgamma(pole) for pole in (0.0, -0.0, -3.0, -1e300, -np.inf, np.inf)] == [np.inf] * 6
+    assert np.isnan(lgamma(np.nan))

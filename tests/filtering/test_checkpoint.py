@@ -75,7 +75,7 @@ def test_the_version_1_file_still_opens_whole():
         expected = fc.Cloud(stored["x"], log_weights=stored["log_weights"]).weights
     np.testing.assert_allclose(live.cloud.weights, expected, rtol=1e-13)
     assert (live.seed, live.time) == (5, 9 - 1 / 24)  # the clocks went forward
-    assert live.log_likelihood == pytest.approx(-10.445861054477446, abs=1e-9)
+    assert live.log_likelihood == pytest.approx(-11.476992796026028, abs=1e-9)
     assert live.update(piece(slice(10, 12))).times.tolist() == [10 - 1 / 24, 11 - 1 / 24]
 
 

@@ -78,11 +78,14 @@ def test_jitter_parts_the_copies_and_keeps_the_moments(jitter):
     x = np.column_stack([1e6 + rng.normal(size=(N, 2)) @ [[1, 0.8], [0, 0.3]], np.full(N, 7.0)])
     model = fc.Model(log_density=lambda x, y: -((x[0] - y) ** 2), initial=fc.Cloud(x))
     samples, options = fc.Observations.from_samples([1e6 + 1]), {"dt": 1, "ess_threshold": 1}
-    plain = fc.run_filter(model, samples, N, seed=1, **options).final
+    result = fc.run_filter(model, samples, N, seed=1, **options)
+    plain = result.final
     spread = fc.run_filter(model, samples, N, seed=1, jitter=jitter, **options).final
     assert np.unique(plain.x[:, 0]).size < 0.7 * N < 0.99 * N < np.unique(spread.x[:, 0]).size
     assert np.all(spread.x[:, 2] == 7)
+    widening = 1 + (jitter is True) * (4 / (5 * result.ess[0])) ** (2 / 7)
     assert np.all(abs(spread.mean - plain.mean) <= 4 * np.sqrt(plain.var / N))
     assert np.all(
-        abs(spread.cov - plain.cov) <= 4 * np.sqrt(2 * np.outer(plain.var, plain.var) / N)
+        abs(spread.cov - widening * plain.cov)
+        <= 4 * np.sqrt(2 * np.outer(plain.var, plain.var) / N)
     )

@@ -129,23 +129,37 @@ def with_plain_numba(case: Case, n: int) -> Job:
 
     move = numba.njit(move_vector if d > 1 else move_scalar, fastmath=True)
 
+    threads = numba.get_num_threads() if n > 1000 else 1
+
     @numba.njit(parallel=n > 1000, fastmath=True)
     def run(x, dys, p):
-        log_w, moments = np.zeros(n), np.empty((len(dys), 2, d))
+        log_w, w, moments = np.zeros(n), np.empty(n), np.empty((len(dys), 2, d))
+        sums = np.empty((threads, 2 * d + 16))  # padded, so that threads share no cache line
         for k in range(len(dys)):
             for i in numba.prange(n):
                 h = move(x, i, p)
                 log_w[i] += h * (dys[k] - 0.5 * h * DT)
-            w = np.exp(log_w - log_w.max())
-            w /= w.sum()
-            moments[k, 0] = w @ x
-            moments[k, 1] = w @ (x * x) - moments[k, 0] ** 2
+            peak, total = log_w.max(), 0.0
+            for i in numba.prange(n):
+                w[i] = np.exp(log_w[i] - peak)
+                total += w[i]
+            for part in numba.prange(len(sums)):
+                sums[part] = 0.0
+                for i in range(part * n // len(sums), (part + 1) * n // len(sums)):
+                    for j in range(d):
+                        sums[part, j] += w[i] * x[i, j]
+                        sums[part, d + j] += w[i] * x[i, j] ** 2
+            for j in range(d):
+                mean = second = 0.0
+                for part in range(len(sums)):
+                    mean, second = mean + sums[part, j] / total, second + sums[part, d + j] / total
+                moments[k, 0, j], moments[k, 1, j] = mean, second - mean**2
             if resamples:
-                old, level, j, u = x.copy(), w[0] * n, 0, np.random.rand()  # noqa: NPY002
+                old, level, j, u = x.copy(), w[0] * n / total, 0, np.random.rand()  # noqa: NPY002
                 for i in range(n):
                     while level < i + u and j < n - 1:
                         j += 1
-                        level += w[j] * n
+                        level += w[j] * n / total
                     x[i, 0], log_w[i] = old[j, 0], 0.0
         return moments[-1, 0, 0]
 

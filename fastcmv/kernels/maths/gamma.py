@@ -7,6 +7,7 @@ import numpy as np
 from fastcmv.kernels.maths.bits import fma, horner, unfused, where
 from fastcmv.kernels.maths.coefficients import LGAMMA, STIRLING
 from fastcmv.kernels.maths.logarithm import log
+from fastcmv.kernels.maths.trigonometric import sin
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2.0 * math.pi)
 _LARGE = 7.5
@@ -34,6 +35,15 @@ def lgamma_positive(x: float) -> float:
     near = fma(zeros, horner(x - (shift + 1.625), LGAMMA), where(small, -logarithm, logarithm))
     far = fma(x - 0.5, logarithm - 1.0, _stirling_series(x) + (LOG_ROOT_TWO_PI - 0.5))
     return where(large, far, near)
+
+
+@unfused
+def lgamma(x: float) -> float:
+    """log |Γ(x)|. Below 0 it reflects, so near a zero there only the absolute error is small."""
+    offset = abs(x - np.rint(x))
+    sine = where(offset < 1e-9, offset, sin(math.pi * offset) * (1 / math.pi))
+    positive = lgamma_positive(where(x < 0, 1 - x, abs(x)))
+    return where(x < 0, where(offset > 0, -log(sine) - positive, math.inf), positive)
 
 
 @unfused

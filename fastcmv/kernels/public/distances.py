@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastcmv.kernels.arrays import Floats
@@ -19,6 +18,7 @@ from fastcmv.kernels.public.checks import (
     weights_for,
 )
 from fastcmv.kernels.public.dual import dual, threaded
+from fastcmv.kernels.public.working_memory import working_memory
 
 unsorted_distance, _sorted_distance = threaded(wasserstein), threaded(wasserstein_sorted)
 
@@ -68,7 +68,7 @@ def wasserstein_1d(
     if u_ends or v_ends:
         return _infinite_distance(u_ends, v_ends)
     items = u.size + v.size
-    return unsorted_distance(items, u, v, u_w, v_w, np.empty(workspace_size(items)))
+    return unsorted_distance(items, u, v, u_w, v_w, working_memory(workspace_size(items)))
 
 
 @kernel

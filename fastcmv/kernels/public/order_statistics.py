@@ -11,6 +11,7 @@ from fastcmv.kernels.order.ranks import ranks
 from fastcmv.kernels.order.workspace import workspace_size
 from fastcmv.kernels.public.checks import InputError, check_range, checked_values, weights_for
 from fastcmv.kernels.public.dual import dual, floats, shaped_like, threaded
+from fastcmv.kernels.public.working_memory import working_memory
 
 _quantiles, _ranks = threaded(quantiles), threaded(ranks)
 
@@ -32,7 +33,7 @@ def weighted_quantile(values: ArrayLike, q: ArrayLike, weights: ArrayLike | None
     levels = given.reshape(given.size)
     check_range(levels, "q", 0.0, 1.0, "it must lie between 0 and 1")
     found = np.empty(levels.size)
-    _quantiles(x.size, x, w, levels, found, np.empty(workspace_size(x.size)))
+    _quantiles(x.size, x, w, levels, found, working_memory(workspace_size(x.size)))
     return shaped_like(found, given)
 
 
@@ -45,5 +46,5 @@ def weighted_rank(values: ArrayLike, weights: ArrayLike | None = None) -> Floats
     """
     x = checked_values(values, "values")
     w, ranked = weights_for(x.size, weights, "weights"), np.empty(x.size)
-    _ranks(x.size, x, w, ranked, np.empty(workspace_size(x.size)))
+    _ranks(x.size, x, w, ranked, working_memory(workspace_size(x.size)))
     return ranked

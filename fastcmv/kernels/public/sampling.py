@@ -12,6 +12,7 @@ from fastcmv.kernels.arrays import Floats, Integers
 from fastcmv.kernels.jit import kernel
 from fastcmv.kernels.public.checks import InputError, checked_weights
 from fastcmv.kernels.public.dual import compiled_form, dual, threaded
+from fastcmv.kernels.public.working_memory import working_memory
 from fastcmv.kernels.random import Purpose, fill_normals, whole_blocks
 from fastcmv.kernels.resampling import (
     find_ancestors,
@@ -84,7 +85,7 @@ def _copy(to: Floats, source: Floats, threads: int) -> None:
 @dual
 def _resample(method: Callable[..., None], weights: ArrayLike, seed: Any, size: Any) -> Integers:
     given, key = checked_weights(weights, "weights"), _key(seed)
-    ends = np.empty(given.size)
+    ends = working_memory(given.size)
     _copy(given.size, ends, given)
     if size is None:
         ancestors = np.empty(ends.size, np.int64)

@@ -12,6 +12,7 @@ from fastcmv.kernels.public.checks import InputError, as_rows, checked_points, w
 from fastcmv.kernels.public.distances import unsorted_distance
 from fastcmv.kernels.public.dual import dual, threaded
 from fastcmv.kernels.public.sampling import checked_count, standard_normals
+from fastcmv.kernels.public.working_memory import working_memory
 from fastcmv.kernels.threads import share, spread
 from fastcmv.kernels.weights import total_and_squares
 
@@ -59,7 +60,7 @@ def sliced_wasserstein(
     if count == 0:
         raise InputError("n_directions is {}: give at least 1", count)
     directions, items = standard_normals(count * d, seed).reshape(count, d), len(u) + len(v)
-    u_line, v_line, work = np.empty(len(u)), np.empty(len(v)), np.empty(workspace_size(items))
+    u_line, v_line, work = np.empty(len(u)), np.empty(len(v)), working_memory(workspace_size(items))
     origin = u[u_w.argmax() if u_w.size else 0]  # within the cloud, so an offset costs no digits
     total = 0.0
     for direction in directions:
