@@ -46,9 +46,18 @@ def compiler_with(visits: dict[Any, Visit]) -> type[WideCompiler]:
     return Compiler
 
 
+def assign_before(block: Any, assignment: Any, value: Any) -> Any:
+    """A new variable, which gets ``value`` just before the assignment."""
+    name = block.scope.redefine("$added", assignment.loc)
+    block.body.insert(block.body.index(assignment), ir.Assign(value, name, assignment.loc))
+    return name
+
+
+def call_before(block: Any, assignment: Any, function: Any, operands: list[Any]) -> Any:
+    """A call, to stand in the assignment or just before it."""
+    name = assign_before(block, assignment, ir.Global("operator", function, assignment.loc))
+    return ir.Expr.call(name, operands, (), assignment.loc)
+
+
 def call_in_place_of(block: Any, assignment: Any, function: Any, operands: list[Any]) -> None:
-    at = assignment.loc
-    name = block.scope.redefine("$operator", at)
-    loaded = ir.Assign(ir.Global("operator", function, at), name, at)
-    block.body.insert(block.body.index(assignment), loaded)
-    assignment.value = ir.Expr.call(name, operands, (), at)
+    assignment.value = call_before(block, assignment, function, operands)

@@ -29,7 +29,7 @@ _HINTS = {
     "Cannot determine Numba type": "Compiled code reads no Python objects: put values in params",
     "getitem(float64": "A number has no components; a state has them if initial is a sequence",
     "object has no attribute 'args'": "Arguments and globals are read-only: write a = a + b",
-    "tuple(readonly array": "Write out the components in place of (a, *x)",
+    "tuple(readonly array": "Write out the components: * takes only a whole vector of up to 32",
     "AssertionError": "If it builds nested lists, write tuples in their place",
 }
 

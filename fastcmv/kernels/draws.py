@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic, overload_method
+from numba import types
+from numba.extending import intrinsic, overload, overload_method
 
 from fastcmv.kernels.jit import INLINE, inlined, kernel
 from fastcmv.kernels.maths.logarithm import log
@@ -146,6 +147,25 @@ def binomial(rng: Draws, n: float, p: float) -> int:
     return count if p <= 0.5 else int(n) - count
 
 
+def _repeat(draw: Any, size: Any, *arguments: Any) -> Any:
+    """One draw if ``size`` is None, and else an array of them."""
+
+
+@overload(_repeat, jit_options=INLINE, strict=False)
+def _choose_repeat(draw: Any, size: Any, *arguments: Any) -> Any:
+    if size == types.none:
+        return lambda draw, size, *arguments: draw(*arguments)
+    dtype = np.int64 if draw.dispatcher in (poisson, binomial) else np.float64
+
+    def fill(draw: Any, size: Any, *arguments: Any) -> Any:
+        out = np.empty(size, dtype)
+        for index in np.ndindex(out.shape):
+            out[index] = draw(*arguments)
+        return out
+
+    return fill
+
+
 def _method(name: str, implementation: Callable[..., Any]) -> None:
     def choose(rng: Any, *_: Any, **__: Any) -> Any:
         return implementation if rng == Draws._numba_type_ else None
@@ -154,11 +174,21 @@ def _method(name: str, implementation: Callable[..., Any]) -> None:
     overload_method(StructType, name, jit_options=INLINE)(choose)
 
 
-_method("random", lambda rng: uniform(rng, 0.0, 1.0))
-_method("uniform", lambda rng, low=0.0, high=1.0: uniform(rng, low * 1.0, high * 1.0))
-_method("standard_normal", lambda rng: normal(rng, 0.0, 1.0))
-_method("normal", lambda rng, loc=0.0, scale=1.0: normal(rng, loc * 1.0, scale * 1.0))
-_method("exponential", lambda rng, scale=1.0: exponential(rng, scale * 1.0))
-_method("gamma", lambda rng, shape, scale=1.0: gamma(rng, shape * 1.0, scale * 1.0))
-_method("poisson", lambda rng, lam=1.0: poisson(rng, lam * 1.0))
-_method("binomial", lambda rng, n, p: binomial(rng, n * 1.0, p * 1.0))
+_METHODS: dict[str, Callable[..., Any]] = {
+    "random": lambda rng, size=None: _repeat(uniform, size, rng, 0.0, 1.0),
+    "uniform": lambda rng, low=0.0, high=1.0, size=None: _repeat(
+        uniform, size, rng, low * 1.0, high * 1.0
+    ),
+    "standard_normal": lambda rng, size=None: _repeat(normal, size, rng, 0.0, 1.0),
+    "normal": lambda rng, loc=0.0, scale=1.0, size=None: _repeat(
+        normal, size, rng, loc * 1.0, scale * 1.0
+    ),
+    "exponential": lambda rng, scale=1.0, size=None: _repeat(exponential, size, rng, scale * 1.0),
+    "gamma": lambda rng, shape, scale=1.0, size=None: _repeat(
+        gamma, size, rng, shape * 1.0, scale * 1.0
+    ),
+    "poisson": lambda rng, lam=1.0, size=None: _repeat(poisson, size, rng, lam * 1.0),
+    "binomial": lambda rng, n, p, size=None: _repeat(binomial, size, rng, n * 1.0, p * 1.0),
+}
+for _name, _implementation in _METHODS.items():
+    _method(_name, _implementation)

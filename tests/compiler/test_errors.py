@@ -70,7 +70,7 @@ def calls_what_is_missing(x):
             "drift does not compile.*OPTIONS.*values in params$",
         ),
         ({"drift": lambda x: x[0]}, r"drift does not compile.*x\[0\].*\nA number has no"),
-        ({"drift": lambda x: (1, *x), "initial": (1, 2)}, r"drift .*\nWrite out"),
+        ({"drift": lambda x: (1, *x[1:]), "initial": (1, 2)}, r"drift .*\nWrite out"),
         (
             {"diffusion": lambda x: [[x[0], 0], [0, 1]], "initial": (1, 2)},
             "write tuples in their place$",

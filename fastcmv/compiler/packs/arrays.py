@@ -148,8 +148,12 @@ def _product(typing: Any, *kinds: Any) -> Any:
     return product and forward(typing, product, kinds)
 
 
+def _of_floats(kind: Any) -> bool:
+    return isinstance(kind, PackArray) and kind.dtype == FLOATS
+
+
 def _is_vector(kind: Any) -> bool:
-    return isinstance(kind, PackArray) and kind.ndim == 1 and kind.dtype == FLOATS
+    return _of_floats(kind) and kind.ndim == 1
 
 
 _OF_VECTORS = {
@@ -197,6 +201,10 @@ ARRAY_FUNCTIONS = {
     # What a function makes in order to fill it will be filled with packs.
     np.empty: _empty,
     np.zeros: _zeros,
-    np.empty_like: with_packs(np.empty_like, _unchecked(lambda like: _empty(like.shape))),
-    np.zeros_like: with_packs(np.zeros_like, _unchecked(lambda like: _zeros(like.shape))),
+    np.empty_like: with_packs(
+        np.empty_like, _unchecked(lambda like: _empty(like.shape)), _of_floats
+    ),
+    np.zeros_like: with_packs(
+        np.zeros_like, _unchecked(lambda like: _zeros(like.shape)), _of_floats
+    ),
 }

@@ -20,6 +20,7 @@ from fastcmv.compiler.packs.lifting import lifted
 from fastcmv.compiler.packs.pipeline import pack_jit
 from fastcmv.compiler.rebuild import module_with
 from fastcmv.compiler.signatures import tuple_type, type_of
+from fastcmv.compiler.special import is_special
 from fastcmv.compiler.vectorize import by_position, swapped
 
 _DENSITIES = (
@@ -29,11 +30,11 @@ _DENSITIES = (
     logpdf.binomial,
     logpdf.negative_binomial,
 )
-_OF_NUMBERS = (min, max, float)  # on arrays they are not elementwise
+_OF_NUMBERS = (min, max, float, np.isscalar)  # on arrays they are not elementwise
 
 
 def _for_packs(value: Any) -> Any:
-    if any(value is module for module in (np, math, np.linalg, logpdf)):
+    if any(value is module for module in (np, math, np.linalg, logpdf)) or is_special(value):
         return _module_for_packs(value)
     if value is fastcmv:
         return module_with(fastcmv, {"logpdf": _module_for_packs(logpdf)})

@@ -39,6 +39,8 @@ def _in_place(original: Any, plain: Any) -> Any:
     updating = pack_jit(update)
 
     def choose(typing: Any, *kinds: Any) -> Any:
+        if isinstance(kinds[0], types.BaseTuple):  # perhaps a list, whose aliases would change
+            return None
         if isinstance(kinds[0], PackArray):
             return forward(typing, updating, kinds)
         return forward(typing, original if isinstance(kinds[0], types.Array) else plain, kinds)
