@@ -1,7 +1,7 @@
 """Time fastcmv beside its peers on the same work, and print the ratios.
 
-    python bench.py                 the quick workloads
-    python bench.py --all           the slow ones too
+    python bench.py                 the headline workloads
+    python bench.py --all           every workload
     python bench.py linear w1       those whose names contain these words
 
 A peer is timed only if its answer agrees with fastcmv's. Install the peers with
@@ -22,6 +22,14 @@ OPTIONS = {
     "data": "the folder of real data sets",
     "particles": "a Python that has the package particles",
 }
+HEADLINE = (
+    "N = 2^20",
+    "W1, different",
+    "quantiles",
+    "systematic",
+    "volatility, N = 1000",
+    "Filter.",
+)
 ROUNDS, SECONDS = 7, 1.0  # a job runs at most so often, and not again after so long in all
 
 
@@ -80,8 +88,7 @@ def main() -> int:
             os.environ[f"FASTCMV_{option.upper()}"] = os.path.abspath(path)
     failed = False
     for name, comparison in comparisons().items():
-        named = any(word in name for word in given.words)
-        if named or (not given.words and (given.all or not comparison.slow)):
+        if given.all or any(word in name for word in given.words or HEADLINE):
             try:
                 line, agree = compare(comparison)
             except Unavailable as reason:

@@ -1,7 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+# Test processes share the cores, where OpenMP's spinning threads would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # No deadline: the first example pays for compilation.
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -5,12 +5,14 @@ import hashlib
 import re
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import register_pass
 from numba.core.lowering import Lower
+from numba.core.registry import CPUDispatcher
 from numba.core.typed_passes import NativeLowering
 
 from fastcmv.kernels.cache import cache_on_disk
@@ -91,6 +93,29 @@ def _fingerprint(module: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    dispatcher = numba.njit(**options)(function)
+    cache_on_disk(dispatcher)
+    return dispatcher
+
+
+class _Kernel(CPUDispatcher):
+    """Compiled callers get a twin without the entry for Python, which is slow to compile."""
+
+    @functools.cached_property
+    def bare(self) -> Any:
+        source = self.py_func
+        function = FunctionType(
+            source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
+        )
+        function.__qualname__ = f"{source.__qualname__}_bare"
+        return _dispatcher(function, self.options | {"no_cpython_wrapper": True})
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self.bare._numba_type_
+
+
 def kernel(
     function: Callable[..., Any] | None = None,
     *,
@@ -110,8 +135,8 @@ def kernel(
     options = {**OPTIONS, "fastmath": fastmath, "_nrt": allocates, **options}
     # Numba's cache key sees neither the options nor edits in other files.
     function.__qualname__ += f"_{_fingerprint(function.__module__)}"
-    dispatcher = numba.njit(**options)(function)
-    cache_on_disk(dispatcher)
+    dispatcher = _dispatcher(function, options)
+    dispatcher.__class__, dispatcher.options = _Kernel, options
     return dispatcher
 
 

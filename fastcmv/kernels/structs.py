@@ -186,6 +186,7 @@ def _assign(context: Any, builder: Any, signature: Any, arguments: Any, name: st
 @global_compiler_lock  # asking for an address makes LLVM finish whatever it has been given
 def address_of(dispatcher: Any, *argument_types: Any) -> int:
     """Compile a function, or load it from the cache, and say where its machine code begins."""
+    dispatcher = dispatcher._numba_type_.dispatcher  # as a compiled caller would see it
     if argument_types not in dispatcher.overloads:
         dispatcher.compile(argument_types)
     compiled = dispatcher.overloads[argument_types]

@@ -14,6 +14,6 @@ def test_the_filter_finds_the_moving_source(tmp_path):
 
 
 def test_higher_orders_have_smaller_errors(tmp_path):
-    errors = scheme_orders.main(f"--particles 2000 --paths 4 --save {tmp_path}/orders.png".split())
+    errors = scheme_orders.main(f"--particles 20000 --paths 6 --save {tmp_path}/orders.png".split())
     assert np.all(errors[2:, -1] < errors[:2, -1].min() / 3)
     assert (tmp_path / "orders.png").stat().st_size

@@ -36,7 +36,6 @@ class Comparison:
     peers: Mapping[str, Setup]
     tolerance: float  # of the answers' largest absolute difference
     items: float = 1  # the time is shown for one of these
-    slow: bool = False  # left out unless asked for
     warm_up: bool = True  # run each job once before timing it
 
 

@@ -82,6 +82,5 @@ COMPARISONS = [
         {"smcx": functools.partial(with_smcx, 4)},
         tolerance=3.0,
         items=4 * ITERATIONS,
-        slow=True,
     ),
 ]

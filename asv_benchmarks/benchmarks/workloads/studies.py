@@ -225,7 +225,6 @@ COMPARISONS = [
             ),
         },
         tolerance=0.25,
-        slow=True,
         warm_up=False,
     ),
     Comparison(

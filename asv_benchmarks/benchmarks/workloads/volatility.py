@@ -52,7 +52,6 @@ COMPARISONS = [
         peers(10**6),
         tolerance=0.2,
         items=10**6 * STEPS,
-        slow=True,
         warm_up=False,
     ),
     Comparison(

@@ -174,7 +174,6 @@ COMPARISONS = [
         {peer: functools.partial(build, case, n) for peer, build in PEERS.items()},
         tolerance=(300 if n <= 1000 and "Lorenz" in name else 10) / n**0.5,  # chaos spreads them
         items=n * steps,
-        slow=True,
     )
     for n, steps in STEPS.items()
     for name, case in CASES.items()
