@@ -9,7 +9,7 @@ from fastcmv.compiler.inspection import builds_arrays, calls, has_loop, lanes_ve
 from fastcmv.compiler.loops import LOOP_TYPES, compiled_loop, emitter_for
 
 _MANGLED = re.compile(r"(\d+)(\w+)")
-_HARMLESS = re.compile(r"llvm\.|NRT_|_ZN5numba7cpython|numba_(?:unpickle|do_raise)")
+_HARMLESS = re.compile(r"llvm\.|sqrt$|NRT_|_ZN5numba7cpython|numba_(?:unpickle|do_raise)")
 _LIBM = re.compile(r"llvm\.(sin|cos|tan|exp2?|log(?:2|10)?|pow)\.")
 
 

@@ -21,7 +21,7 @@ def moved(function):
 
 def on_numbers(x):
     first = math.log(abs(x[0]), 3) + np.clip(x[1], min=0) + np.clip(x[1], a_min=-1, a_max=2)
-    first += x[0] ** -3
+    first += x[0] ** -3 + math.sqrt(abs(x[1])) + pow(2, 3)
     whole = (first, *x)
     second = scipy.special.gammaln(whole[2]) + special.erfc(x[0]) + special.gammaln(4)
     return whole[0], second, expit(whole[3]) * special.ndtr(x[1])
@@ -44,9 +44,12 @@ def test_an_idiom_gives_what_python_gives(function):
     assert fc.explain_speed(model, ONE_STEP)["transition"].vectorised == (function is not on_arrays)
 
 
-def test_an_integer_to_a_power_that_turns_out_negative_is_refused():
+@pytest.mark.parametrize(
+    "function", [lambda x: (x[0], x[1], 2 ** int(x[2])), lambda x: x * pow(2, -1)]
+)
+def test_an_integer_to_a_power_that_turns_out_negative_is_refused(function):
     with pytest.raises(fc.ModelError, match="write the base as a float"):
-        moved(lambda x: (x[0], x[1], 2 ** int(x[2])))
+        moved(function)
 
 
 def test_a_size_gives_the_draws_that_come_one_by_one():

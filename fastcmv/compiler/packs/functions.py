@@ -21,7 +21,8 @@ from fastcmv.compiler.packs.pipeline import pack_jit
 from fastcmv.compiler.rebuild import module_with
 from fastcmv.compiler.signatures import tuple_type, type_of
 from fastcmv.compiler.special import is_special
-from fastcmv.compiler.vectorize import by_position, swapped
+from fastcmv.compiler.stand_ins import swapped
+from fastcmv.compiler.vectorize import by_position
 
 _DENSITIES = (
     logpdf.normal,
@@ -46,6 +47,8 @@ def _for_packs(value: Any) -> Any:
         return summed_over_channels(value)
     if value in _OF_NUMBERS:
         return lifted(value, False)
+    if value is pow:  # for single particles it is libm's, so it stays off packs
+        return swapped(value)
     elementwise = isinstance(value, np.ufunc) and not value.signature
     elementwise |= value in (abs, np.where, np.clip) or getattr(value, "__module__", "") == "math"
     return lifted(swapped(value)) if elementwise else value
@@ -58,7 +61,7 @@ def _module_for_packs(module: Any) -> Any:
 
 
 def _jit(function: Any) -> Any:
-    for builtin in (abs, min, max, sum, float):
+    for builtin in (abs, min, max, sum, float, pow):
         function.__globals__.setdefault(builtin.__name__, _for_packs(builtin))
     return pack_jit(function)
 

@@ -12,10 +12,10 @@ from numba.core.untyped_passes import ReconstructSSA
 from numba.extending import intrinsic
 
 from fastcmv.compiler.forwarding import forward
+from fastcmv.compiler.operators import scalar_operator
 from fastcmv.compiler.packs.kinds import PackArray, holds_packs
 from fastcmv.compiler.packs.lifting import lifted
 from fastcmv.compiler.passes import call_in_place_of, compiler_with
-from fastcmv.compiler.vectorize import scalar_operator
 from fastcmv.kernels.jit import INLINE, OPTIONS
 
 _NOT_ELEMENTWISE = (operator.is_, operator.is_not, operator.contains, operator.not_)
