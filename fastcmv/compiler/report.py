@@ -46,4 +46,4 @@ def _readable(symbol: str) -> str:
         length = int(match[1])
         parts.append(match[2][:length])
         rest = match[2][length:]
-    return re.sub(r"_[0-9a-f]{12}$", "", parts[-1])
+    return re.sub(r"_[0-9a-f]{12}(_bare)?$", "", parts[-1])
