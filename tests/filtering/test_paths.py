@@ -139,3 +139,10 @@ def test_a_long_record_keeps_its_likelihood():
     run = fc.run_filter(model, fc.Observations.from_increments(dy, dt=1), 2, resample=None)
     each = [-np.sum((dy - x) ** 2 + np.log(2 * np.pi)) / 2 for x in (100, 100 + 1e-3)]
     assert run.log_likelihood == pytest.approx(np.logaddexp(*each) - np.log(2), rel=1e-12)
+
+
+@pytest.mark.parametrize("diffusion", [0.6, lambda x: 0.6 + 0 * x], ids=["constant", "varying"])
+def test_one_step_has_the_variance_of_its_diffusion(diffusion):
+    n, model = 10**6, fc.Model(drift=lambda x: -x, diffusion=diffusion, initial=1.0)
+    result = fc.run_filter(model, fc.Observations.from_increments([0.0], dt=0.25), n, seed=1)
+    assert result.var[-1] == pytest.approx(0.6**2 * 0.25, rel=4 * (2 / n) ** 0.5)

@@ -171,3 +171,31 @@ def test_the_wrong_kind_of_data_is_refused():
         fc.run_filter(fc.Model(sensor=1, initial=0), samples([0]), 5, dt=1)
     with pytest.raises(ValueError, match="dt"):
         fc.run_filter(WALK, samples([0, 1]), 5)
+
+
+def test_each_row_resamples_with_a_draw_of_its_own():
+    """Weights of 0.3 and 0.7 at a later row: a draw shared by all rows would always agree."""
+    model = fc.Model(
+        transition=lambda x: x,
+        log_density=lambda x: math.log(0.3 + 0.4 * x),
+        initial=fc.Cloud([0.0, 1.0]),
+    )
+    rows, died = 200, 0
+    for row in range(rows):
+        data = fc.Observations.from_samples([None] * row + [0.0])
+        died += fc.run_filter(model, data, 2, seed=1, ess_threshold=0.95).final.x.min()
+    assert died / rows == pytest.approx(0.4, abs=4 * math.sqrt(0.4 * 0.6 / rows))
+
+
+def test_the_measure_is_taken_again_after_resampling():
+    model = fc.Model(
+        transition=lambda m: m.mean,
+        log_density=lambda x: -0.1 * x,
+        initial=fc.Cloud(np.arange(10.0) ** 1.5),
+        measure={"mean": fc.Mean()},
+    )
+    live = fc.Filter(model, 10, seed=1, ess_threshold=1)
+    first = live.update(fc.Observations.from_samples([0.0]))
+    assert abs(first.final.mean - first.mean[0]) > 0.01
+    second = live.update(fc.Observations.from_samples([None]))
+    assert second.mean[0] == pytest.approx(first.final.mean, rel=1e-12)
