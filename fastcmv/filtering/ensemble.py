@@ -11,7 +11,7 @@ from typing import Any
 from fastcmv.filtering.batch import Batch, advance_batch
 from fastcmv.filtering.diagnosis import warn_of_collapse
 from fastcmv.filtering.filter import run_filter
-from fastcmv.filtering.progress import Progress, check_progress, in_slices
+from fastcmv.filtering.progress import SLICE, Progress, check_progress, in_slices, next_slice
 from fastcmv.filtering.replay import Plan, Replay, plan_run
 from fastcmv.filtering.requests import Group, Request, name_the_run, naming_the_run, read_groups
 from fastcmv.filtering.state import ESS
@@ -20,7 +20,6 @@ from fastcmv.result import Result
 
 _BATCH_RUNS, _BATCH_WORK = 32, 2e6  # at most; the work is in particle-steps
 _STEP_WORK = 64  # a step's fixed cost, in particles
-_SLICE = 0.1  # seconds
 
 
 def run_many(runs: Iterable[Any], *, progress: Progress = "auto", comm: Any = None) -> list[Result]:
@@ -83,7 +82,7 @@ class _Crew:
             try:
                 hands = [pool.submit(_Hand(self).work) for _ in range(threads)]
                 in_slices(
-                    lambda _: len(concurrent.futures.wait(hands, _SLICE).not_done),
+                    lambda _: len(concurrent.futures.wait(hands, SLICE).not_done),
                     lambda: (self.done, self.total),
                     progress,
                     unit="run",
@@ -173,8 +172,7 @@ class _Hand:
                 began = time.perf_counter()
                 if not advance_batch(batch, self._steps):
                     return True
-                growth = min(8.0, _SLICE / (time.perf_counter() - began + 1e-9))
-                self._steps = max(1, int(self._steps * growth))
+                self._steps = next_slice(self._steps, time.perf_counter() - began)
             return False
         except Exception:
             engine = self._replay.engine

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 Progress = bool | Literal["auto"] | None
 
-_SLICE, _PATIENCE = 0.1, 1.0  # seconds
+SLICE, _PATIENCE = 0.1, 1.0  # seconds
 
 
 def check_progress(progress: Any) -> None:
@@ -15,8 +15,20 @@ def check_progress(progress: Any) -> None:
         raise ValueError(f'progress must be "auto", True or False, not {progress!r}')
 
 
-def _watched() -> bool:
-    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+def new_bar(progress: Progress, **options: Any) -> Any:
+    """A tqdm bar, or None if it is not wanted or nobody would see it."""
+    watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not (watched if progress == "auto" else progress):
+        return None
+    from tqdm.auto import tqdm
+
+    return tqdm(leave=progress is True, **options)
+
+
+def next_slice(steps: int, seconds: float) -> int:
+    """The steps that should fill a slice, when the last ``steps`` took so many ``seconds``."""
+    # Grow gradually, since the first steps of a run may be much cheaper than the rest.
+    return max(1, int(steps * min(8.0, SLICE / (seconds + 1e-9))))
 
 
 def in_slices(
@@ -31,17 +43,11 @@ def in_slices(
     try:
         while advance(steps):
             now = time.perf_counter()
-            # Grow gradually, since the first steps of a run may be much cheaper than the rest.
-            steps = max(1, int(steps * min(8.0, _SLICE / (now - last + 1e-9))))
-            last = now
-            if bar is None and progress and (progress is True or now - began > _PATIENCE):
-                if progress == "auto" and not _watched():
-                    progress = False
-                    continue
-                from tqdm.auto import tqdm
-
+            steps, last = next_slice(steps, now - last), now
+            if progress and (progress is True or now - began > _PATIENCE):
                 done, total = status()
-                bar = tqdm(total=total, initial=done, unit=unit, leave=progress is True)
+                bar = new_bar(progress, total=total, initial=done, unit=unit)
+                progress = False  # one try is enough
             if bar is not None:
                 bar.update(status()[0] - bar.n)
         if bar is not None:

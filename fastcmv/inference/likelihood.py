@@ -12,7 +12,7 @@ import numpy as np
 from fastcmv.errors import FilterError, ModelError
 from fastcmv.filtering.driver import advance
 from fastcmv.filtering.options import Options
-from fastcmv.filtering.progress import Progress, _watched, check_progress
+from fastcmv.filtering.progress import SLICE, Progress, check_progress, new_bar
 from fastcmv.filtering.replay import Replay
 from fastcmv.inference.parameters import Free
 from fastcmv.kernels.arrays import Floats
@@ -96,7 +96,7 @@ class Likelihood:
         started = [self._pool.submit(job, item) for item in items]
         waiting = set(started)
         while waiting:
-            done, waiting = futures.wait(waiting, 0.1, futures.FIRST_EXCEPTION)
+            done, waiting = futures.wait(waiting, SLICE, futures.FIRST_EXCEPTION)
             for future in done:
                 future.result()
             self._show()
@@ -118,10 +118,8 @@ class Likelihood:
                 self._idle += [self._new_replay() for _ in range(self._threads - 1)]
                 self._pool = futures.ThreadPoolExecutor(self._threads)
                 stack.callback(self._pool.shutdown, cancel_futures=True)
-            if progress is True or (progress == "auto" and _watched()):
-                from tqdm.auto import tqdm
-
-                bar = tqdm(total=runs, unit="run", delay=progress == "auto", leave=progress is True)
+            bar = new_bar(progress, total=runs, unit="run", delay=progress == "auto")
+            if bar is not None:
                 self._bar = stack.enter_context(bar)
             try:
                 yield
