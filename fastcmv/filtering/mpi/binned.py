@@ -8,7 +8,8 @@ from fastcmv.filtering.mpi.quantiles import rows_of
 from fastcmv.filtering.mpi.ranks import Ranks
 from fastcmv.kernels.arrays import Floats, Integers
 from fastcmv.kernels.structs import Struct
-from fastcmv.measure import conditional, convolution
+from fastcmv.measure import conditional
+from fastcmv.measure.binned import convolving
 from fastcmv.measure.binned.grid import Grid, bin_cloud, bulk_of_sample, cover, sampled
 from fastcmv.measure.binned.smoothing import smooth_grid, smooth_outliers
 from fastcmv.measure.binned.tree import new_tree
@@ -82,30 +83,30 @@ _NO_FACTORS = np.empty((0, 0))
 
 
 class PooledBinning:
-    def __init__(self, ranks: Ranks, task: convolution.Binning) -> None:
+    def __init__(self, ranks: Ranks, task: convolving.Binning) -> None:
         self._task, self._grid = task, _PooledGrid(ranks, task.grid, task.label)
 
     def __call__(self) -> None:
         for axis in range(self._task.grid.low.size):
             cover(self._task.grid, axis, *self._grid.find_bulk(axis))
         self._grid.bin_cloud(_NO_FACTORS)
-        convolution.transform_masses(self._task)
+        convolving.transform_masses(self._task)
 
 
 class PooledConvolution:
-    def __init__(self, ranks: Ranks, task: convolution.ConvolutionPass, planner: Planner) -> None:
+    def __init__(self, ranks: Ranks, task: convolving.ConvolutionPass, planner: Planner) -> None:
         self._ranks, self._task = ranks, task
         self._grid = _PooledGrid(ranks, task.binning.grid, task.label)
         task.tree = new_tree(planner, task.lags, self._grid.room + task.binning.grid.nodes)
 
     def __call__(self) -> None:
         task, tree = self._task, self._task.tree
-        everyone = bool(self._ranks.stack(convolution.convolve_bulk(task)).any())
+        everyone = bool(self._ranks.stack(convolving.convolve_bulk(task)).any())
         own = np.arange(task.particles.n) if everyone else self._grid.outliers()
         gathered = self._grid.gather(own, rows_of(task.points)[:0])
         if gathered:
-            convolution.sum_outliers(task, gathered[0], everyone)
-        convolution.read_fields(task)
+            convolving.sum_outliers(task, gathered[0], everyone)
+        convolving.read_fields(task)
         if gathered:
             far, _, mine = gathered
             order = far.nodes + tree.names[far.nodes :][: far.n_outliers].argsort()

@@ -23,10 +23,11 @@ from fastcmv.filtering.state import Run
 from fastcmv.kernels.arrays import Integers
 from fastcmv.kernels.structs import address_of
 from fastcmv.measure.binned.bandwidth import RulePass
+from fastcmv.measure.binned.convolving import Binning, ConvolutionPass
 from fastcmv.measure.binned.grid import MOST_EXACT
 from fastcmv.measure.columns import Columns, Weights
 from fastcmv.measure.conditional import ConditionalMean, RegressionPass
-from fastcmv.measure.convolution import Binning, Convolution, ConvolutionPass
+from fastcmv.measure.convolution import Convolution
 from fastcmv.measure.moments import Covariance, Mean, Variance
 from fastcmv.measure.order import Quantile, QuantilePass
 from fastcmv.measure.particles import Particles
