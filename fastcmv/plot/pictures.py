@@ -1,7 +1,5 @@
-"""Pictures in one call. Each function draws on ``ax``, or on a new figure, and returns the Axes."""
+"""The pictures, and the styling that they share."""
 
-import datetime
-import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastcmv.cloud import Cloud
 from fastcmv.data.numbers import as_floats
 from fastcmv.kernels.arrays import Floats
-from fastcmv.observations import Observations
+from fastcmv.plot.series import column, data_series, recorded_quantiles, time_axis, true_series
 from fastcmv.result import Result
 
 if TYPE_CHECKING:
@@ -18,8 +16,6 @@ if TYPE_CHECKING:
 
     from fastcmv.filtering.simulation import Simulation
 
-_RECORD = 'record={"quantiles": fc.Quantile(np.linspace(0.005, 0.995, 100))}'
-_FEWEST_LEVELS = 9
 _MOST_COLUMNS = 2000  # of a density picture: more than a screen shows
 _MOST_DOTS = 2000  # of a cloud in the plane; more are binned
 
@@ -38,16 +34,6 @@ def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     if "linewidth" in style:
         defaults.pop("lw", None)
     return defaults | style
-
-
-def time_axis(rows: Any) -> Any:
-    """The user's own times of a result or of observations, in a form that matplotlib takes."""
-    index = getattr(rows, "index", None)
-    if index is None or not len(index):
-        return rows.times
-    if str(index.dtype).startswith("period"):
-        return index.to_timestamp()
-    return index if index.dtype.kind == "M" or isinstance(index[0], datetime.date) else rows.times
 
 
 def band(
@@ -80,9 +66,9 @@ def estimate(
         channel: the number or name of the data's column; by default the only one, or ``component``.
         style: for the line, as in ``Axes.plot``.
     """
-    mean, var = (_column(values, component, "component") for values in (result.mean, result.var))
-    true = None if truth is None else _truth(result, truth, component)
-    seen = None if data is None else _data(result, data, component, channel)
+    mean, var = (column(values, component, "component") for values in (result.mean, result.var))
+    true = None if truth is None else true_series(result, truth, component)
+    seen = None if data is None else data_series(result, data, component, channel)
     columns = getattr(result, "columns", None) or ()
     given = f" given {', '.join(map(str, columns))}" if 0 < len(columns) <= 3 else ""
     label = f"mean ± {width:g} sd{given}"
@@ -124,7 +110,7 @@ def density(
     from matplotlib.colors import PowerNorm
 
     stride = -(-len(result) // _MOST_COLUMNS)
-    quantiles = _recorded_quantiles(result, record)[::stride]
+    quantiles = recorded_quantiles(result, record)[::stride]
     count = quantiles.shape[1]
     levels = (np.arange(count) + 0.5) / count if levels is None else as_floats(levels, "levels")
     if levels.shape != (count,):
@@ -157,7 +143,7 @@ def cloud(
     if len(chosen) not in (1, 2):
         raise ValueError(f"components must be a number or a pair of numbers, not {components!r}")
     kept = cloud.weights > 1e-6 / len(cloud)  # the rest weigh nothing, and would stretch the axes
-    values, weights = [_column(x, c, "components")[kept] for c in chosen], cloud.weights[kept]
+    values, weights = [column(x, c, "components")[kept] for c in chosen], cloud.weights[kept]
     names = ["x" if cloud.x.ndim == 1 else f"x[{c}]" for c in chosen]
     ax, bins = axes(ax), bins or int(np.clip(2 * cloud.ess ** (1 / 3), 10, 200))
     if len(chosen) == 1:
@@ -181,10 +167,10 @@ def simulation(
     **style: Any,
 ) -> "Axes":
     """One component of the true state, with one channel of the samples or of the path Y."""
-    signal, data = _column(simulation.signal, component, "component"), simulation.observations
+    signal, data = column(simulation.signal, component, "component"), simulation.observations
     if channel is None:
         channel = min(component, data.n_channels - 1)
-    seen, ax = _column(data.values, channel, "channel"), axes(ax)
+    seen, ax = column(data.values, channel, "channel"), axes(ax)
     ax.plot(simulation.times, signal, **styled(style, label="truth"))
     if data.kind == "samples":
         _dots(ax, data.times, seen, "data")
@@ -193,74 +179,12 @@ def simulation(
     return _label(ax, simulation, "x" if simulation.signal.ndim == 1 else f"x[{component}]")
 
 
-def _column(table: Floats, number: Any, name: str) -> Floats:
-    table = table[:, None] if table.ndim == 1 else table
-    try:
-        return table[:, operator.index(number)]
-    except (IndexError, TypeError):
-        raise ValueError(f"{name} must be from 0 to {table.shape[1] - 1}, not {number!r}") from None
-
-
-def _rows(result: Any, given: Any, name: str) -> Floats:
-    values = np.atleast_1d(as_floats(given, name))
-    if len(values) != len(result.times) or values.ndim > 2:
-        raise ValueError(
-            f"{name} needs a row for each of the result's {len(result.times)} times, but has shape "
-            f"{values.shape}"
-        )
-    return values
-
-
-def _truth(result: Any, truth: Any, component: int) -> tuple[Any, Floats]:
-    if hasattr(truth, "signal") and hasattr(truth, "times"):
-        return truth.times, _column(truth.signal, component, "component")
-    values = _rows(result, truth, "truth")
-    return time_axis(result), _column(values, component if values.ndim > 1 else 0, "component")
-
-
-def _data(result: Any, data: Any, component: int, channel: Any) -> tuple[Any, Floats, str]:
-    names: Any
-    if isinstance(data, Observations):
-        times, values, names = time_axis(data), data.rows, data.columns
-        if data.increments is not None:
-            times, values = times[1:], (data.increments.T / np.diff(data.times)).T
-    else:
-        times, values = time_axis(result), _rows(result, data, "data")
-        names = getattr(data, "columns", getattr(result, "columns", None))
-    names, count = [] if names is None else list(names), values[0].size
-    if channel is None:
-        channel = component if count > 1 else 0
-    elif channel in names:
-        channel = names.index(channel)
-    values = _column(values, channel, "channel")
-    name = str(names[channel]) if len(names) == count else "data"
-    return times, values, f"{name}: dY / dt" if getattr(data, "kind", None) == "path" else name
-
-
 def _dots(ax: "Axes", times: Any, values: Floats, label: str, rescale: bool = True) -> None:
     if not rescale:  # the slope of a path is mostly noise
         ax.set_ylim(ax.get_ylim())
     ax.plot(
         times, values, ".", color="0.4", ms=4 if len(values) < 500 else 2, label=label, zorder=1
     )
-
-
-def _recorded_quantiles(result: Result, name: str | None) -> Floats:
-    found = [
-        key
-        for key, values in result.records.items()
-        if name in (None, key) and values.ndim == 2 and values.shape[1] >= _FEWEST_LEVELS
-        if len(values) and (np.diff(values) >= 0).all()
-    ]
-    if len(found) > 1:
-        raise ValueError(f"choose the quantiles with record=, one of {', '.join(map(repr, found))}")
-    if not found:
-        raise ValueError(
-            f"the density is drawn from quantiles at {_FEWEST_LEVELS} or more rising levels, but "
-            f"the result has none{'' if name is None else f' named {name!r}'}. Run the filter with "
-            f"{_RECORD}; for one component of a vector state, add of=lambda x: x[0]"
-        )
-    return result.records[found[0]]
 
 
 def _label(ax: "Axes", rows: Any, ylabel: str) -> "Axes":
