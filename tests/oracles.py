@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import linalg, optimize, special, stats
+from scipy import linalg, special, stats
 
 Array = NDArray[np.float64]
 Coefficient = Callable[[float, Array, float], ArrayLike]
@@ -143,14 +143,6 @@ def benes(
         p + (kappa * p) ** 2 * (1 - tanh**2),
         ll + tilt + kappa**2 * (p - sigma**2 * t) / 2,
     )
-
-
-def kuramoto_order(coupling: float, sigma: float) -> float:
-    """Stationary order parameter r of the noisy Kuramoto model."""
-    z = 2 * coupling / sigma**2
-    if z <= 2:
-        return 0.0
-    return optimize.brentq(lambda r: special.i1e(z * r) / (r * special.i0e(z * r)) - 1, 1e-12, 1.0)
 
 
 def grid_filter(
