@@ -21,6 +21,7 @@ MAX_CELLS = 32768  # labels have 16 bits
 ITEMS_PER_BLOCK = 4096
 MAX_BLOCKS = 64  # and so the most threads that one call uses
 MAX_ITEMS = 2**32 - 1  # positions have 32 bits
+TOO_MANY = "order statistics take fewer than 2**32 values: thin the cloud"
 
 Labels = Annotated[NDArray[np.uint16], np.uint16, 1]
 Positions = Annotated[NDArray[np.uint32], np.uint32, 1]
@@ -121,7 +122,7 @@ def workspace_size(items: int) -> int:
     That is 36 bytes an item and at most 26 MB of tables. A call usually touches 2 to 18 of the 36.
     """
     if items > MAX_ITEMS:
-        raise ValueError("order statistics take fewer than 2**32 values: thin the cloud")
+        raise ValueError(TOO_MANY)
     buckets = _bucket_count(items)
     for_each_part = 1 + 8 * buckets + (cell_count(items) + 1) // 2
     return _SLACK_WORDS + 7 * buckets + block_count(items) * for_each_part + (9 * items + 1) // 2

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.jit import kernel
-from fastcmv.kernels.public.dual import dual, floats
+from fastcmv.kernels.order.workspace import MAX_ITEMS, TOO_MANY
+from fastcmv.kernels.public.dual import dual, floats, length_if_array
 
 LARGEST = float(np.finfo(np.float64).max)
 # Weights are rescaled unless the largest lies in this range, where even squares sum safely.
@@ -86,6 +87,13 @@ def vector(data: Any, name: str) -> Floats:
     array = floats(data, name)
     _check_shape(array, name, 1, "(N,)")
     return array.reshape(array.size)
+
+
+@dual
+def check_sortable(values: Any, more_values: Any) -> None:
+    """Call it first: to convert or scan so many values may itself exhaust the memory."""
+    if length_if_array(values) + length_if_array(more_values) > MAX_ITEMS:
+        raise ValueError(TOO_MANY)
 
 
 @dual

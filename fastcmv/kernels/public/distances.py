@@ -12,6 +12,7 @@ from fastcmv.kernels.order.workspace import workspace_size
 from fastcmv.kernels.public.checks import (
     LARGEST,
     InputError,
+    check_sortable,
     checked_values,
     count_within,
     vector,
@@ -63,6 +64,7 @@ def wasserstein_1d(
     >>> round(wasserstein_1d([5, 0, 2], [4, 1], [1, 6, 3], [3, 1]), 12)
     2.35
     """
+    check_sortable(u_values, v_values)
     u, u_w, u_ends = _cloud(u_values, u_weights, "u_values", "u_weights")
     v, v_w, v_ends = _cloud(v_values, v_weights, "v_values", "v_weights")
     if u_ends or v_ends:

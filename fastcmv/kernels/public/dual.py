@@ -84,6 +84,19 @@ def _floats(data: Any, name: Any) -> Any:
     return convert
 
 
+def length_if_array(data: Any) -> int:
+    """The length of the first axis, or 0 for anything that has none until it is converted."""
+    shape = getattr(data, "shape", ())
+    return shape[0] if shape else 0
+
+
+@compiled_form(length_if_array)
+def _length_if_array(data: Any) -> Any:
+    if getattr(data, "ndim", 0):
+        return lambda data: len(data)
+    return lambda data: 0
+
+
 def shaped_like(numbers: Floats, example: Any) -> Any:
     """The one number if ``example`` is a scalar, else all of them."""
     return numbers if np.ndim(example) else float(numbers[0])

@@ -9,7 +9,13 @@ from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.order.quantiles import quantiles
 from fastcmv.kernels.order.ranks import ranks
 from fastcmv.kernels.order.workspace import workspace_size
-from fastcmv.kernels.public.checks import InputError, check_range, checked_values, weights_for
+from fastcmv.kernels.public.checks import (
+    InputError,
+    check_range,
+    check_sortable,
+    checked_values,
+    weights_for,
+)
 from fastcmv.kernels.public.dual import dual, floats, shaped_like, threaded
 from fastcmv.kernels.public.working_memory import working_memory
 
@@ -26,6 +32,7 @@ def weighted_quantile(values: ArrayLike, q: ArrayLike, weights: ArrayLike | None
     >>> weighted_quantile([5, 0, 2], [0.6, 0.95], weights=[1, 6, 3])
     array([0., 5.])
     """
+    check_sortable(values, None)
     x, given = checked_values(values, "values"), floats(q, "q")
     w = weights_for(x.size, weights, "weights")
     if given.ndim > 1:
@@ -44,6 +51,7 @@ def weighted_rank(values: ArrayLike, weights: ArrayLike | None = None) -> Floats
     >>> weighted_rank([5, 0, 2, 0], weights=[1, 2, 3, 4])
     array([1. , 0.6, 0.9, 0.6])
     """
+    check_sortable(values, None)
     x = checked_values(values, "values")
     w, ranked = weights_for(x.size, weights, "weights"), np.empty(x.size)
     _ranks(x.size, x, w, ranked, working_memory(workspace_size(x.size)))

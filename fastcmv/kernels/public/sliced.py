@@ -8,7 +8,13 @@ from numpy.typing import ArrayLike
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.jit import kernel
 from fastcmv.kernels.order.workspace import workspace_size
-from fastcmv.kernels.public.checks import InputError, as_rows, checked_points, weights_for
+from fastcmv.kernels.public.checks import (
+    InputError,
+    as_rows,
+    check_sortable,
+    checked_points,
+    weights_for,
+)
 from fastcmv.kernels.public.distances import unsorted_distance
 from fastcmv.kernels.public.dual import dual, threaded
 from fastcmv.kernels.public.sampling import checked_count, standard_normals
@@ -50,6 +56,7 @@ def sliced_wasserstein(
     The directions are uniform on the sphere, so the error falls as 1 / √n_directions. The default
     seed is fixed, so that distances between several clouds use the same directions.
     """
+    check_sortable(u_values, v_values)
     u = as_rows(checked_points(u_values, "u_values"))
     v = as_rows(checked_points(v_values, "v_values"))
     u_w = weights_for(len(u), u_weights, "u_weights")

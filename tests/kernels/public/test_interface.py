@@ -66,6 +66,21 @@ def test_other_bad_arguments_are_refused(call, message):
         call()
 
 
+@pytest.mark.parametrize(
+    ("call", "count"),
+    [
+        (kernels.weighted_rank, 2**32),
+        (lambda x: compiled_rank(x, None), 2**32),
+        (lambda x: kernels.weighted_quantile(x, 0.5), 2**32),
+        (lambda x: fc.wasserstein_1d(x, x), 2**31),
+        (lambda x: fc.sliced_wasserstein(x, x), 2**31),
+    ],
+)
+def test_too_many_values_are_refused_before_they_are_copied(call, count):
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*32 values"):
+        call(np.broadcast_to(1.0, count))
+
+
 def test_any_array_like_gives_the_same_answer_and_is_not_changed():
     clean = np.array([3.0, 1.0, 2.0, 2.0])
     unaligned = np.frombuffer(b"x" + clean.tobytes(), offset=1)
