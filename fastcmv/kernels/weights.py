@@ -14,7 +14,7 @@ LOWEST = float(np.finfo(np.float64).min)
 
 
 @inlined
-def _ordered(word: int) -> int:
+def ordered_bits(word: int) -> int:
     """Maps a float's bits to an integer of the same order, and back."""
     return word ^ ((word >> 63) & (2**63 - 1))
 
@@ -22,10 +22,10 @@ def _ordered(word: int) -> int:
 @kernel
 def peak_of(log_weights: Floats) -> float:
     """The largest log-weight, or ``LOWEST`` if all are minus infinity: safe to subtract."""
-    top = _ordered(np.int64(bits(LOWEST)))
+    top = ordered_bits(np.int64(bits(LOWEST)))
     for i in range(log_weights.size):  # a maximum of floats would not vectorise
-        top = max(top, _ordered(np.int64(bits(log_weights[i]))))
-    return from_bits(_ordered(top))
+        top = max(top, ordered_bits(np.int64(bits(log_weights[i]))))
+    return from_bits(ordered_bits(top))
 
 
 @inlined

@@ -8,7 +8,7 @@ from fastcmv.kernels.jit import kernel
 from fastcmv.kernels.order.masses import TOTAL_MASS, mass_of, mass_per_weight
 from fastcmv.kernels.order.quantiles import ROUNDING, end_of_support
 from fastcmv.kernels.threads import share, spread
-from fastcmv.kernels.weights import _ordered
+from fastcmv.kernels.weights import ordered_bits
 from fastcmv.measure.binned.bandwidth import RulePass, silverman, sums_about
 from fastcmv.measure.columns import Columns, Weights
 from fastcmv.measure.order import QuantilePass
@@ -41,7 +41,7 @@ def _tally(
         for k in range(lows.size):
             bins, low = masses[part, k], lows[k] >> shift
             for i in range(first, min(first + _CHUNK, stop)):
-                digit = np.uint64((_ordered(words[np.uint64(i)]) >> shift) - low)
+                digit = np.uint64((ordered_bits(words[np.uint64(i)]) >> shift) - low)
                 if digit < np.uint64(2**DIGIT):
                     bins[digit] += mass_of(weights, factor, i)
 
@@ -82,7 +82,7 @@ def _select(
         digits = (below[:, 1:] < wanted[:, None]).sum(1)
         wanted -= below[each, digits]
         lows += digits << shift
-    return _ordered.py_func(lows).view(float)
+    return ordered_bits.py_func(lows).view(float)
 
 
 class PooledQuantiles:
