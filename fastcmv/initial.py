@@ -14,6 +14,7 @@ from fastcmv.data.numbers import as_floats
 from fastcmv.errors import ModelError
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.memory import room_for
+from fastcmv.kernels.public.to_distribution import shift_of, unshifted
 from fastcmv.kernels.seeds import generator
 
 BLOCK = 2**16  # particles drawn at a time; a multiple of every tile size
@@ -116,14 +117,19 @@ def _from_components(samplers: list[Sampler], rng: Any, n: int, params: Names) -
 def _from_distribution(law: Any, rng: Any, n: int, params: Names) -> Floats:
     size = max(n, 2)  # SciPy squeezes a single draw of a vector
     try:
-        if not hasattr(law, "rvs"):
-            draws = law.sample(size, rng=rng())
-        else:  # a univariate law with vectors of parameters has independent components
-            each = np.shape(law.support()[0]) if hasattr(law, "support") else ()
-            draws = law.rvs(size=(size, *each), random_state=rng())
+        draws = _rvs(law, size, rng()) if hasattr(law, "rvs") else law.sample(size, rng=rng())
     except Exception as error:
         raise raised_by("initial", error) from error
     return _checked(draws, size)[:n]
+
+
+def _rvs(law: Any, size: int, rng: np.random.Generator) -> Any:
+    # A univariate law with vectors of parameters has independent components.
+    shape = (size, *np.shape(law.support()[0])) if hasattr(law, "support") else (size,)
+    if hasattr(law, "pmf") and np.any(np.mod(shift := shift_of(law), 1)):
+        return unshifted(law).rvs(size=shape, random_state=rng) + shift  # rvs would truncate it
+    draws = law.rvs(size=shape, random_state=rng)
+    return np.stack(draws, axis=-1) if isinstance(draws, tuple) else draws  # one for each component
 
 
 def _from_function(function: Any, names: list[str], rng: Any, n: int, params: Names) -> Floats:

@@ -41,7 +41,9 @@ def lower_tail(cdf: Curve, centre: float, width: float) -> tuple[Floats, float]:
     No interval between the cuts is so long that the rule could overlook the tail within it.
     """
     distances, height = [width], float(cdf(centre - width))
+    heights = []
     while height > 0:
+        heights.append(height)
         distances.append(2 * distances[-1])
         before, height = height, float(cdf(centre - distances[-1]))
         if before <= height < _NOISE:
@@ -50,4 +52,12 @@ def lower_tail(cdf: Curve, centre: float, width: float) -> tuple[Floats, float]:
             excess = math.log2(before / height) - 1  # of the power law's exponent over Cauchy's
             rest = height * distances[-1] / excess if excess > 1e-9 else math.inf
             return centre - np.array(distances), rest
-    return centre - np.array(distances), 0.0
+    return centre - np.array(distances), math.inf if _lost_heavy_tail(np.array(heights)) else 0.0
+
+
+def _lost_heavy_tail(heights: Floats) -> bool:
+    """Whether a tail fell no faster than Cauchy's until rounding ended it."""
+    clear = heights[(heights > 100 * _NOISE) & (heights < 1e6 * _NOISE)]
+    exponents = -np.diff(np.log2(clear))
+    steady = exponents.size > 8 and exponents.min() > 0.1 and exponents.max() < 1.001
+    return bool(steady and heights[-1] < _NOISE)

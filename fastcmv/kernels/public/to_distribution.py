@@ -42,12 +42,12 @@ def wasserstein_to_distribution(
     with np.errstate(all="ignore"):  # distribution functions overflow harmlessly far out
         law, median = _read(distribution)
         family = getattr(distribution, "dist", distribution)
+        if getattr(family, "name", None) == "vonmises":  # its cdf climbs by 1 with every turn
+            raise ValueError("distribution is on the circle: use scipy.stats.vonmises_line")
         if hasattr(family, "xk"):  # a table of values
-            atoms = family.xk + _shift(distribution)
+            atoms = family.xk + shift_of(distribution)
             return wasserstein_1d(x, atoms, w if w.size else None, family.pk)
-        if hasattr(distribution, "pmf") and (
-            not hasattr(distribution, "pdf") or distribution.pmf(median) > 0
-        ):
+        if _is_discrete(distribution, median):
             return _to_lattice(x, w, distribution, median)
         return _to_continuous(x, w, law, median)
 
@@ -67,19 +67,31 @@ def _read(distribution: Any) -> tuple[_Law, float]:
     return law, float(median)
 
 
-def _shift(distribution: Any) -> float:
+def _is_discrete(distribution: Any, median: float) -> bool:
+    if not (hasattr(distribution, "pmf") and hasattr(distribution, "pdf")):
+        return hasattr(distribution, "pmf")
+    # The newer kind has both, but the pmf of a transformed continuous law recurses without end.
+    around = distribution.pdf(median + np.array([-0.5, 0.0, 0.5]))
+    return np.array_equal(around, [0.0, math.inf, 0.0]) and distribution.pmf(median) > 0
+
+
+def shift_of(distribution: Any) -> Any:
     """The ``loc`` of a frozen discrete distribution."""
     if not hasattr(distribution, "dist"):
         return 0.0
     return distribution.kwds.get("loc", (*distribution.args, 0.0)[distribution.dist.numargs])
 
 
+def unshifted(distribution: Any) -> Any:
+    """A frozen discrete distribution without its ``loc``."""
+    shapes = {name: value for name, value in distribution.kwds.items() if name != "loc"}
+    return distribution.dist(*distribution.args[: distribution.dist.numargs], **shapes)
+
+
 def _to_lattice(x: Floats, w: Floats, distribution: Any, median: float) -> float:
     """The law becomes a cloud, with each tail lumped on an end atom."""
-    if shift := _shift(distribution):  # k + 0.1 - 0.1 need not be whole, and would have no mass
-        shapes = {name: value for name, value in distribution.kwds.items() if name != "loc"}
-        distribution = distribution.dist(*distribution.args[: distribution.dist.numargs], **shapes)
-        x, median = x - shift, round(median - shift)
+    if shift := shift_of(distribution):  # k + 0.1 - 0.1 need not be whole, and would have no mass
+        distribution, x, median = unshifted(distribution), x - shift, round(median - shift)
     law, _ = _read(distribution)
     low = median - _reach(lambda k: law.cdf(median - k), math.inf)
     high = median + _reach(lambda k: law.sf(median + k), max(x.max() - median, _LONG_TAIL))
@@ -147,7 +159,8 @@ def _sign_changes(knots: Floats, levels: Floats, law: _Law) -> Floats:
         halved = (sign == 0) & ~crossed
         starts.append(first[~halved])
         signs.append(sign[~halved])
-        if (step := first[crossed]).size:
+        # G cannot cross the level 0, at which a Mixture's quantile is NaN in SciPy 1.15.
+        if (step := first[crossed & (levels[first] > 0)]).size:
             points.append(np.clip(law.ppf(levels[step]), knots[step], knots[step + 1]))
         middle = (first + last)[halved] // 2
         height = law.cdf(knots[middle])

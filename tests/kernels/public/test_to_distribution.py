@@ -51,9 +51,15 @@ def test_continuous_laws_match_closed_forms(name, change, size):
             ),
             10.4,
         ),
+        (0, stats.abs(stats.Normal()), np.sqrt(2 / np.pi)),
+        (0, stats.exp(stats.Normal()), np.exp(0.5)),
+        (0, 2 * stats.Normal(), 2 * np.sqrt(2 / np.pi)),
+        (0, stats.truncate(stats.Normal(), lb=0), np.sqrt(2 / np.pi)),
         (0, stats.cauchy(), np.inf),
         (0, stats.levy(), np.inf),
-        (0, stats.Binomial(n=10, p=0.3), 3),
+        (0, stats.levy_l(), np.inf),
+        (0, stats.skewcauchy(0.5), np.inf),
+        (0, stats.truncpareto(1, 1e12), np.log(1e12)),
         (0, stats.poisson(3, loc=0.1), 3.1),
         (0, stats.poisson(3, 0.1), 3.1),
         (0, stats.geom(1e-4), 1e4),
@@ -67,6 +73,11 @@ def test_distance_from_a_point_is_the_mean_deviation(point, law, expected):
     tolerance = 1e-6 if point == 1e9 else 1e-9
     found = wasserstein_to_distribution([point], law)
     np.testing.assert_allclose(found, expected, rtol=tolerance)
+
+
+@pytest.mark.skipif(not hasattr(stats, "Binomial"), reason="needs SciPy 1.16")
+def test_a_discrete_law_of_the_newer_kind():
+    assert wasserstein_to_distribution([0], stats.Binomial(n=10, p=0.3)) == pytest.approx(3)
 
 
 @pytest.mark.parametrize("law", [stats.poisson(40), stats.skellam(3, 5), stats.bernoulli(0.2)])
@@ -95,6 +106,7 @@ def test_a_large_cloud_needs_the_law_at_few_points():
         (stats.gamma, "parameters given"),
         ([1, 2], "SciPy distribution"),
         (stats.multivariate_normal([0, 0]), "on the line"),
+        (stats.vonmises(0.5), "vonmises_line"),
         (stats.norm(0, -1), "valid, scalar"),
         (stats.norm([0, 1]), "valid, scalar"),
         (stats.randint(0, 10**12), "continuous approximation"),
