@@ -57,7 +57,7 @@ class Result:
                 while label in columns:
                     label = f"record_{label}"
                 columns[label] = values[:, *at]
-        index = pd.Index(self.times, name="t") if self.index is None else self.index
+        index = pd.Index(self.times, name="t") if self.index is None else self.index.copy()
         return pd.DataFrame(columns, index=index)
 
     def plot(self, *args: Any, **kwargs: Any) -> Any:

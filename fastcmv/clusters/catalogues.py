@@ -1,7 +1,11 @@
 """The columns of a catalogue, as agencies name and write them."""
 
+import re
 from typing import Any
 
+import numpy as np
+
+from fastcmv.data.dates import are_dates
 from fastcmv.data.numbers import first_row, is_pandas
 
 _SPELLINGS = {
@@ -9,6 +13,7 @@ _SPELLINGS = {
     "latitude": ("latitude", "lat"),
     "longitude": ("longitude", "lon", "long", "lng"),
 }
+_ZONED = re.compile(r"\d[T ]\d[\d:.,]*\s*[Z+-]")
 
 
 def read_catalogue(frame: Any, time: Any, marks: Any) -> tuple[Any, Any]:
@@ -16,7 +21,7 @@ def read_catalogue(frame: Any, time: Any, marks: Any) -> tuple[Any, Any]:
     if not is_pandas(frame, "DataFrame"):
         raise ValueError(f"frame must be a pandas DataFrame, not a {type(frame).__name__}")
     has_column = any(_plain(column) in _SPELLINGS["time"] for column in frame.columns)
-    if time is None and not has_column and frame.index.dtype.kind == "M":
+    if time is None and not has_column and are_dates(frame.index):
         times = frame.index.to_series()
     else:
         times = _parsed(frame.iloc[:, _find(frame, "time" if time is None else time, "time")])
@@ -53,11 +58,15 @@ def _parsed(column: Any) -> Any:
 
     if column.dtype.kind in "fiumM" or not any(isinstance(item, str) for item in column):
         return column
-    dates = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+    # pandas 2 gives a time without a zone the offset of the one before, so those go first.
+    order = np.argsort([bool(_ZONED.search(str(item))) for item in column], kind="stable")
+    dates = pd.to_datetime(column.iloc[order], format="ISO8601", utc=True, errors="coerce")
+    dates = dates.iloc[np.argsort(order)]
     if (unread := (dates.isna() & column.notna()).to_numpy()).any():
         row = first_row(unread)
         raise ValueError(
             f"column {column.name!r} has {column.iloc[row]!r} in row {row}, which is no ISO 8601 "
-            "date; convert the column with pandas.to_datetime"
+            "date that pandas can read; convert the column with pandas.to_datetime (years before "
+            '1678 need pandas 3, or astype("datetime64[s]"))'
         )
     return dates

@@ -103,6 +103,14 @@ def are_dates(times: Any) -> bool:
     return times.dtype.kind in "mM" or is_pandas(times, "PeriodIndex")
 
 
+def period_starts(periods: Any) -> Any:
+    """When each period of a PeriodIndex starts, as an array of datetime64."""
+    if periods.freqstr.endswith(("ms", "us", "ns")):
+        return np.asarray(periods.to_timestamp())
+    # In pandas 2, to_timestamp counts nanoseconds, which reach back only to 1677.
+    return np.asarray(periods.asfreq("s", how="start").astype(np.int64)).view("M8[s]")
+
+
 def _family(dates: Dates) -> str:
     if dates.dtype.kind == "m":
         return "durations"
@@ -112,7 +120,7 @@ def _family(dates: Dates) -> str:
 def _split(dates: Dates, wall_clock: bool) -> tuple[Integers, Floats]:
     """Whole seconds and the nanoseconds beyond: one int64 of nanoseconds spans just 584 years."""
     if is_pandas(dates, "PeriodIndex"):
-        dates = dates.to_timestamp()
+        dates = period_starts(dates)
     if getattr(dates, "tz", None):
         dates = dates.tz_localize(None) if wall_clock else dates.tz_convert(None)
     stamps = np.asarray(dates)

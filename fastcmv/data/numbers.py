@@ -74,7 +74,12 @@ def read_only(array: Floats) -> Floats:
 
 
 def _has_masked_rows(rows: list[Any] | tuple[Any, ...]) -> bool:
-    return not {np.ma.MaskedArray, type(np.ma.masked)}.isdisjoint(map(type, rows))
+    types = set(map(type, rows))
+    if any(issubclass(each, np.ma.MaskedArray) for each in types):
+        return True
+    return bool(types & {list, tuple}) and _has_masked_rows(
+        [item for row in rows if type(row) in (list, tuple) for item in row]
+    )
 
 
 def _from_frame(frame: Any, name: str) -> Floats:

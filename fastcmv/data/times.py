@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastcmv.data.dates import Calendar, are_dates
+from fastcmv.data.dates import Calendar, are_dates, period_starts
 from fastcmv.data.numbers import as_floats, first_row, is_pandas
 from fastcmv.kernels.arrays import Floats
 
@@ -14,6 +14,8 @@ DOUBLE = 2.0**-51
 SINGLE = 2.0**-22
 # The error that a long running sum gathers, relative to the time that it spans.
 DRIFT = 2.0**-34
+
+_DATE_TYPES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Times(NamedTuple):
@@ -37,7 +39,7 @@ class Times(NamedTuple):
         else:
             numbers = as_floats(column, name).copy()
             labels = None if isinstance(column, np.ndarray) else column.copy(deep=True)
-            single = column.dtype.kind == "f" and column.dtype.itemsize < 8
+            single = np.asarray(column).dtype.name in ("float16", "float32")
             times = cls(numbers, labels, SINGLE if single else DOUBLE)
             missing = ~np.isfinite(numbers)
         if np.count_nonzero(missing):
@@ -97,11 +99,16 @@ def _as_column(value: Any, name: str) -> Any:
         import pandas as pd
 
         column = pd.Index(value) if value.ndim == 1 else np.asarray(value)
+        if isinstance(column.dtype, pd.ArrowDtype) and are_dates(column):  # these have no .tz
+            kind = pd.DatetimeIndex if column.dtype.kind == "M" else pd.TimedeltaIndex
+            column = kind(column)
     else:
         try:
             column = np.atleast_1d(value)
         except ValueError:
             raise ValueError(f"{name} must be one-dimensional, but holds sequences") from None
+    if isinstance(column, np.ndarray) and are_dates(column):
+        column = _in_plain_unit(column, name)
     if isinstance(column, np.ma.MaskedArray):
         return column.filled(column.dtype.type("NaT")) if are_dates(column) else column
     if column.dtype.kind not in "OUST" or column.ndim != 1 or not len(column):
@@ -112,9 +119,20 @@ def _as_column(value: Any, name: str) -> Any:
             f"{name} holds text, such as {str(first)!r}; convert it with pandas.to_datetime "
             "or pandas.to_numeric"
         )
-    if isinstance(first, datetime.date | datetime.timedelta) or is_pandas(first, "Period"):
+    if isinstance(first, _DATE_TYPES) or is_pandas(first, "Period"):
         return column if are_dates(column) else _date_index(column, name)
     return column
+
+
+def _in_plain_unit(dates: Any, name: str) -> Any:
+    """Minutes for ``datetime64[15m]``, say, whose multiple pandas ignores or refuses."""
+    unit, _ = np.datetime_data(dates.dtype)
+    if dates.dtype.kind == "m" and unit in ("Y", "M", "generic"):
+        raise ValueError(
+            f"{name} holds {dates.dtype}, whose unit has no fixed length; give plain numbers, "
+            "or durations in a unit such as days"
+        )
+    return dates.astype(f"{dates.dtype.kind}8[{unit}]", copy=False)
 
 
 def _date_index(objects: Any, name: str) -> Any:
@@ -127,7 +145,10 @@ def _date_index(objects: Any, name: str) -> Any:
     zoned = {getattr(item, "tzinfo", None) is not None for item in index}
     if len(zoned) > 1 or not all(isinstance(item, datetime.date) for item in index.dropna()):
         raise ValueError(f"{name} mixes different kinds of times; give all in one form")
-    return pd.to_datetime(index, utc=zoned.pop())
+    try:
+        return pd.to_datetime(index, utc=any(zoned))
+    except pd.errors.OutOfBoundsDatetime:  # pandas 2 tries only nanoseconds
+        return pd.DatetimeIndex(index, dtype=f"datetime64[us{', UTC' * any(zoned)}]")
 
 
 def _like(t0: Any, labels: Any) -> Any:
@@ -138,11 +159,28 @@ def _like(t0: Any, labels: Any) -> Any:
     try:
         if labels is not None and labels.dtype.kind == "m":
             return pd.Timedelta(t0)
-        date = t0.start_time if isinstance(t0, pd.Period) else pd.Timestamp(t0)
+        moment = period_starts(pd.PeriodIndex([t0]))[0] if isinstance(t0, pd.Period) else t0
+        date = pd.Timestamp(
+            _in_plain_unit(moment, "t0") if isinstance(moment, np.datetime64) else moment
+        )
+        if date is pd.NaT:
+            raise ValueError("it is missing")
         if zone := getattr(labels, "tz", None):
-            return date.tz_convert(zone) if date.tz else date.tz_localize(zone)
+            return _in_zone(date, zone)
     except ValueError as error:
         raise ValueError(f"t0={t0!r} cannot be read as a time: {error}") from None
-    if isinstance(labels, pd.PeriodIndex) and date.to_period(labels.freq).start_time == date:
-        return date.to_period(labels.freq)
+    if isinstance(labels, pd.PeriodIndex):
+        period = date.to_period(labels.freq)
+        if date == period_starts(pd.PeriodIndex([period]))[0]:
+            return period
     return date
+
+
+def _in_zone(date: Any, zone: Any) -> Any:
+    if date.tz:
+        return date.tz_convert(zone)
+    # What pandas 2 would raise for these is no ValueError.
+    local = date.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
+    if local != local:
+        raise ValueError(f"the clocks of {zone} skip or repeat it; add its offset from UTC")
+    return local

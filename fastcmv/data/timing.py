@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastcmv.data.dates import Calendar
+from fastcmv.data.dates import Calendar, period_starts
 from fastcmv.data.numbers import as_float
 from fastcmv.data.times import DOUBLE, Times, numbers_rows, read_t0, require_sorted, same_time
 from fastcmv.kernels.arrays import Floats
@@ -96,6 +96,17 @@ def prepend_label(first: Any, labels: Any) -> Any:
     """``labels`` with one more in front."""
     if isinstance(labels, np.ndarray):
         return np.concatenate([np.array([first], labels.dtype.kind + "8"), labels])
+    import pandas as pd
+
+    # insert rounds or refuses a label that the index cannot hold, or falls back on objects.
+    if isinstance(labels, pd.PeriodIndex) and not isinstance(first, pd.Period):
+        labels = pd.DatetimeIndex(period_starts(labels), name=labels.name)
+    if labels.dtype.kind in "mM":
+        first = pd.Timestamp(first) if labels.dtype.kind == "M" else pd.Timedelta(first)
+        if first.as_unit(labels.unit) != first:
+            labels = labels.as_unit(first.unit)
+    elif labels.dtype.kind in "iuf" and float(labels.insert(0, first)[0]) != first:
+        labels = labels.astype(np.float64)
     return labels.insert(0, first)
 
 

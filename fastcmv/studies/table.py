@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastcmv.data.numbers import as_float
+from fastcmv.data.numbers import as_float, as_floats
 from fastcmv.kernels.arrays import Floats
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def fit_slope(sizes: Any, errors: Any, confidence: float = 0.95) -> Slope:
     """
     from scipy import special
 
-    x, errors = np.asarray(sizes, float), np.asarray(errors, float)
+    x, errors = as_floats(sizes, "sizes"), as_floats(errors, "errors")
     if x.ndim != 1 or len(set(x)) < 2 or not (x > 0).all():
         raise ValueError(f"sizes must be two or more different positive numbers, not {sizes}")
     if errors.shape[1:] != x.shape or len(errors) < 2 or not (errors >= 0).all():
