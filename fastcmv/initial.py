@@ -14,7 +14,6 @@ from fastcmv.data.numbers import as_floats
 from fastcmv.errors import ModelError
 from fastcmv.kernels.arrays import Floats
 from fastcmv.kernels.memory import room_for
-from fastcmv.kernels.public.to_distribution import shift_of, unshifted
 from fastcmv.kernels.seeds import generator
 
 BLOCK = 2**16  # particles drawn at a time; a multiple of every tile size
@@ -124,6 +123,9 @@ def _from_distribution(law: Any, rng: Any, n: int, params: Names) -> Floats:
 
 
 def _rvs(law: Any, size: int, rng: np.random.Generator) -> Any:
+    # Here, to keep the import of a model short.
+    from fastcmv.kernels.public.to_distribution import shift_of, unshifted
+
     # A univariate law with vectors of parameters has independent components.
     shape = (size, *np.shape(law.support()[0])) if hasattr(law, "support") else (size,)
     if hasattr(law, "pmf") and np.any(np.mod(shift := shift_of(law), 1)):
