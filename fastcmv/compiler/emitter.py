@@ -50,7 +50,7 @@ class Emitter:
                 self._failure = (number, position, bound.function.name)
                 self._evaluate(bound, WORD(row))
             latch = builder.block
-        mark_lane_loop(builder.module, latch.terminator, (each.compiled for *_, each in functions))
+        mark_lane_loop(latch.terminator, (each.compiled for *_, each in functions))
         with builder.goto_block(self._before_loop):
             builder.branch(start)
 

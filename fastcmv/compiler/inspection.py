@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from llvmlite import ir
+from fastcmv.kernels.lowering import interleave_loop
 
 _LANES = "fastcmv.lanes"
 _CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
@@ -34,17 +34,10 @@ def has_loop(code: str) -> bool:
     return False
 
 
-def mark_lane_loop(module: Any, back_branch: Any, functions: Iterable[Any]) -> None:
-    """Name the loop over particles, to tell it from the user's own, and say how to interleave it.
-
-    Left alone, LLVM works on one vector at a time, and a short body waits on its own results.
-    """
+def mark_lane_loop(back_branch: Any, functions: Iterable[Any]) -> None:
+    """Name the loop over particles, to tell it from the user's own, and interleave it."""
     lines = sum(llvm_of(compiled).count(" = ") for compiled in functions)
-    count = ir.IntType(32)(4 if lines < 64 else 2 if lines < 160 else 1)
-    hints = [_LANES], ["llvm.loop.interleave.count", count]
-    identity = module.add_metadata([module.get_unique_name("loop")])
-    identity.operands = identity, *map(module.add_metadata, hints)  # LLVM wants it to name itself
-    back_branch.set_metadata("llvm.loop", identity)
+    interleave_loop(back_branch, 4 if lines < 160 else 2 if lines < 400 else 1, _LANES)
 
 
 def lanes_vectorised(compiled: Any) -> bool:

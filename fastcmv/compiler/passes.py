@@ -7,7 +7,7 @@ from numba.core import ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.ir_utils import build_definitions
 
-from fastcmv.kernels.jit import WideCompiler
+from fastcmv.kernels.lowering import WideCompiler
 
 Visit = Callable[[Any, Any, Any], None]  # of the compiler's state, a block, and an assignment in it
 

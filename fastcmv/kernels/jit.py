@@ -9,47 +9,16 @@ from types import FunctionType
 from typing import Any
 
 import numba
-from numba.core.compiler import CompilerBase, DefaultPassBuilder
-from numba.core.compiler_machinery import register_pass
-from numba.core.lowering import Lower
 from numba.core.registry import CPUDispatcher
-from numba.core.typed_passes import NativeLowering
 
 from fastcmv.kernels.cache import cache_on_disk
+from fastcmv.kernels.lowering import WideCompiler, wide_compiler
 
 if numba.config.DISABLE_JIT:
     raise ImportError("fastcmv runs only as compiled code: unset NUMBA_DISABLE_JIT")
 
 _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (fastcmv[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
-
-
-class _WideLower(Lower):
-    def pre_lower(self) -> None:
-        super().pre_lower()
-        # On Intel CPUs LLVM otherwise leaves half of each AVX-512 register idle.
-        # llvmlite's own `add` accepts no string attributes.
-        set.add(self.function.attributes, '"prefer-vector-width"="512"')
-
-
-@register_pass(mutates_CFG=True, analysis_only=False)
-class _WideLowering(NativeLowering):
-    _name = "fastcmv_wide_lowering"
-    lowering_class = _WideLower
-
-
-class WideCompiler(CompilerBase):
-    """Numba's usual pipeline, asking for the widest vectors that the CPU has."""
-
-    def define_pipelines(self) -> list[Any]:
-        pipeline = DefaultPassBuilder.define_nopython_pipeline(self.state)
-        pipeline.passes = [
-            (_WideLowering if step is NativeLowering else step, text)
-            for step, text in pipeline.passes
-        ]
-        pipeline.finalize()
-        return [pipeline]
-
 
 # Each option is explicit, or a user's caller would impose its own. "nnan", "ninf" and "nsz" stay
 # off: with them LLVM deletes the checks that find a diverged particle.
@@ -121,6 +90,7 @@ def kernel(
     *,
     allocates: bool = False,
     sums: bool = False,
+    interleave: int = 0,
     **options: Any,
 ) -> Any:
     """Compile on first use, and cache on disk where a folder is writable.
@@ -128,11 +98,14 @@ def kernel(
     A kernel counts no references unless it ``allocates``, so views cost nothing and threads share
     no counter. Such a kernel cannot return an array.
     ``sums`` lets LLVM reorder additions, which a reduction needs in order to vectorise.
+    ``interleave`` is the number of vectors that its loops take at a turn, if LLVM's is too few.
     """
     if function is None:
-        return functools.partial(kernel, allocates=allocates, sums=sums, **options)
+        options |= {"allocates": allocates, "sums": sums, "interleave": interleave}
+        return functools.partial(kernel, **options)
     fastmath = OPTIONS["fastmath"] | ({"reassoc"} if sums else set())
-    options = {**OPTIONS, "fastmath": fastmath, "_nrt": allocates, **options}
+    own = {"fastmath": fastmath, "_nrt": allocates, "pipeline_class": wide_compiler(interleave)}
+    options = OPTIONS | own | options
     # Numba's cache key sees neither the options nor edits in other files.
     function.__qualname__ += f"_{_fingerprint(function.__module__)}"
     dispatcher = _dispatcher(function, options)

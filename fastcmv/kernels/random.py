@@ -79,6 +79,26 @@ def _radius(count: Any) -> Any:
     return np.sqrt(exponent * F32(2 * math.log(2)) + s * horner(s * s, _MINUS_4_ATANH))
 
 
+@inlined(interleave=2)
+def _fill_words(
+    high: Any, low: Any, first: int, spill: Any, step: int, draw: int, key: int
+) -> None:
+    k0, k1 = U64(key), U64(key) >> U64(32)
+    for i in range(high.size):
+        high[i], low[i] = philox(U64(first + i), spill, U64(step), U64(draw), k0, k1)
+
+
+@inlined(interleave=4)
+def _box_muller(out: Floats, counts: Any, turns: Any) -> None:
+    for i in range(counts.size):
+        counts[i] = bits(_radius(counts[i]))
+    for i in range(counts.size):
+        angle = F32(turns[i]) * F32(math.pi / 2**32)  # half a turn; the lowest bit picks the half
+        radius = from_bits(I32(counts[i] ^ U32(turns[i] << I32(31))))
+        out[2 * i] = radius * horner(angle * angle, _COS)
+        out[2 * i + 1] = radius * angle * horner(angle * angle, _SIN)
+
+
 @kernel
 def fill_normals(
     out: Floats, work: Floats, key: int, purpose: int, step: int, first: int, draw: int
@@ -91,17 +111,8 @@ def fill_normals(
     calls, base = out.size // 4, first // 4
     words = work.view(U64)
     for_radius, for_angle = words[:calls], words[calls : 2 * calls]
-    spill, k0, k1 = _spill(purpose, step, base), U64(key), U64(key) >> U64(32)
-    for i in range(calls):
-        for_radius[i], for_angle[i] = philox(U64(base + i), spill, U64(step), U64(draw), k0, k1)
-    counts, turns = for_radius.view(U32), for_angle.view(I32)
-    for i in range(2 * calls):
-        counts[i] = bits(_radius(counts[i]))
-    for i in range(2 * calls):
-        angle = F32(turns[i]) * F32(math.pi / 2**32)  # half a turn; the lowest bit picks the half
-        radius = from_bits(I32(counts[i] ^ U32(turns[i] << I32(31))))
-        out[2 * i] = radius * horner(angle * angle, _COS)
-        out[2 * i + 1] = radius * angle * horner(angle * angle, _SIN)
+    _fill_words(for_radius, for_angle, base, _spill(purpose, step, base), step, draw, key)
+    _box_muller(out, for_radius.view(U32), for_angle.view(I32))
 
 
 @inlined

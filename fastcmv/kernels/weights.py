@@ -28,25 +28,6 @@ def peak_of(log_weights: Floats) -> float:
     return from_bits(ordered_bits(top))
 
 
-@inlined
-def _relative(log_weight: float, peak: float) -> float:
-    return exp_weight(log_weight - peak)
-
-
-@kernel(sums=True)
-def exponentiate(weights: Floats, log_weights: Floats, peak: float) -> tuple[float, float]:
-    """Fill in the weights relative to ``peak``, and give their total and sum of squares.
-
-    A log-weight of NaN or plus infinity gives NaN.
-    """
-    total = squares = 0.0
-    for i in range(weights.size):
-        weight = weights[i] = _relative(log_weights[i], peak)
-        total += weight
-        squares += weight * weight
-    return total, squares
-
-
 @kernel(sums=True)
 def total_and_squares(weights: Floats) -> tuple[float, float]:
     total = squares = 0.0
@@ -54,3 +35,10 @@ def total_and_squares(weights: Floats) -> tuple[float, float]:
         total += weights[i]
         squares += weights[i] * weights[i]
     return total, squares
+
+
+@kernel(interleave=4)
+def exponentiate(weights: Floats, log_weights: Floats, peak: float) -> None:
+    """Fill in the weights relative to ``peak``. A log-weight of NaN or plus infinity gives NaN."""
+    for i in range(weights.size):
+        weights[i] = exp_weight(log_weights[i] - peak)

@@ -21,7 +21,7 @@ from fastcmv.kernels.moments import (
 from fastcmv.kernels.rows import fill
 from fastcmv.kernels.structs import Struct, call
 from fastcmv.kernels.threads import share, spread
-from fastcmv.kernels.weights import exponentiate, peak_of
+from fastcmv.kernels.weights import exponentiate, peak_of, total_and_squares
 from fastcmv.measure.particles import Particles, Worker, focus
 from fastcmv.measure.term import Pass
 
@@ -108,7 +108,8 @@ def sum_tile(sums: Sums, particles: Particles, worker: Worker) -> None:
         peak, total, squares = 0.0, float(weights.size), float(weights.size)
     else:
         peak = peak_of(worker.log_weights)
-        total, squares = exponentiate(weights, worker.log_weights, peak)
+        exponentiate(weights, worker.log_weights, peak)
+        total, squares = total_and_squares(weights)
     summary[PEAK], summary[TOTAL], summary[SQUARES] = peak, total, squares
 
     for i in range(len(sums.loops)):

@@ -14,6 +14,7 @@ from fastcmv.compiler.forwarding import forward
 from fastcmv.compiler.packs.kinds import FLOATS, REAL, PackArray, allocate
 from fastcmv.compiler.packs.lifting import lifted
 from fastcmv.compiler.packs.pipeline import pack_jit, with_packs
+from fastcmv.compiler.packs.product import fill_product
 from fastcmv.kernels.jit import INLINE
 from fastcmv.kernels.structs import WORD
 
@@ -119,25 +120,31 @@ def _inner(a: Any, b: Any) -> Any:
 
 
 @_unchecked
-def _transform(matrix: Any, vector: Any) -> Any:
-    """Two rows at a time, so that each pack that is loaded is used twice."""
-    rows, columns = matrix.shape
-    if columns != len(vector):
-        raise ValueError("incompatible array sizes for a product")
-    out = _empty(rows)
-    for i in range(0, rows, 2):
-        upper = lower = 0.0
-        below = min(i + 1, rows - 1)
-        for j in range(columns):
-            upper = upper + matrix[i, j] * vector[j]
-            lower = lower + matrix[below, j] * vector[j]
-        out[i], out[below] = upper, lower
+def _by_rows(matrix: Any, vector: Any) -> Any:
+    out = _empty(len(matrix))
+    for i in range(len(matrix)):
+        out[i] = _inner(matrix[i], vector)
     return out
+
+
+@_unchecked
+def _by_blocks(matrix: Any, vector: Any) -> Any:
+    if matrix.shape[1] != len(vector):
+        raise ValueError("incompatible array sizes for a product")
+    out = _empty(len(matrix))
+    fill_product(out, matrix, vector, _empty(len(vector)))
+    return out
+
+
+@intrinsic
+def _transform(typing: Any, *kinds: Any) -> Any:
+    shared = not isinstance(kinds[0], PackArray) and isinstance(kinds[1], PackArray)
+    return forward(typing, _by_blocks if shared else _by_rows, kinds)
 
 
 _PRODUCTS: dict[Any, Any] = {
     (1, 1): _inner,
-    (2, 1): _transform,
+    (2, 1): _unchecked(lambda matrix, vector: _transform(matrix, vector)),
     (1, 2): _unchecked(lambda vector, matrix: _transform(matrix.T, vector)),
 }
 

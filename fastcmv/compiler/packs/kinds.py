@@ -77,12 +77,17 @@ def holds_packs(kind: Any) -> bool:
     return isinstance(kind, Pack | PackArray)
 
 
+def repeated(builder: Any, number: Any, count: int) -> Any:
+    """Emit a vector of so many copies of a number."""
+    index, blank = ir.IntType(32), ir.VectorType(number.type, count)(ir.Undefined)
+    first = builder.insert_element(blank, number, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, count)(None))
+
+
 @lower_cast(types.Number, Pack)
 @lower_cast(types.Boolean, Pack)
 def _repeat(context: Any, builder: Any, given: Any, wanted: Pack, value: Any) -> Any:
-    number, index = context.cast(builder, value, given, types.float64), ir.IntType(32)
-    first = builder.insert_element(VECTOR(ir.Undefined), number, index(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(index, WIDTH)(None))
+    return repeated(builder, context.cast(builder, value, given, types.float64), WIDTH)
 
 
 @lower_cast(Pack, Pack)

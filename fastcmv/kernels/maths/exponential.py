@@ -60,8 +60,8 @@ def half_exp(x: float) -> float:
 @unfused
 def exp_weight(x: float) -> float:
     """exp x for x <= 0, in 17 operations. It is 0 below -350, so no square of it is subnormal."""
-    rounded, r = _reduce(x, _ONE_BIAS)
-    return where(x < -350.0, 0.0, horner(r, EXP_WEIGHT) * from_bits(bits(rounded) << 52))
+    rounded, r = _reduce(where(x < -350.0, -709.0, x), _ONE_BIAS)  # there the bits of 2^k are 0
+    return horner(r, EXP_WEIGHT) * from_bits(bits(rounded) << 52)
 
 
 @unfused

@@ -14,7 +14,7 @@ from fastcmv.kernels.weights import peak_of, total_and_squares
 BLOCK = 2048
 
 
-@kernel
+@kernel(interleave=4)
 def _exponentiate(
     part: int, parts: int, log_weights: Floats, peak: float, weights: Floats, totals: Floats
 ) -> None:
