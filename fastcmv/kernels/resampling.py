@@ -10,6 +10,7 @@ import numpy as np
 from fastcmv.kernels.arrays import Floats, Integers
 from fastcmv.kernels.draws import binomial, new_draws
 from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.maths.bits import where
 from fastcmv.kernels.random import Purpose, random_words, unit_interval
 from fastcmv.kernels.threads import share, spread
 
@@ -217,5 +218,5 @@ def find_ancestors(ends: Floats, first: int, ancestors: Integers) -> None:
         ancestors[np.uint64(child)] = before + 1
     parent = 0
     for j in range(ancestors.size):
-        parent = max(parent, ancestors[j])
+        parent = where(ancestors[j], ancestors[j], parent)
         ancestors[j] = parent

@@ -40,9 +40,15 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def where(typing: Any, condition: Any, a: Any, b: Any) -> Any:
     """``a if condition else b``, with no branch."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        # In a scalar loop LLVM might otherwise turn it back into a branch.
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
     common = typing.unify_types(a, b)
-    signature = common(types.boolean, common, common)
-    return signature, lambda context, builder, signature, args: builder.select(*args)
+    return common(types.boolean, common, common), generate
 
 
 @intrinsic

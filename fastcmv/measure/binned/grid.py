@@ -113,7 +113,7 @@ def cover(grid: Grid, axis: int, low: float, high: float) -> None:
     grid.spacing[axis] = (high - low) / (grid.side - 1)
 
 
-@kernel
+@kernel(interleave=2)
 def locate(grid: Grid, worker: Worker) -> None:
     """Put each lane's cell, and how far across it the particle lies, into scratch."""
     cells, beyond, last = worker.scratch[CELL, : worker.lanes], float(grid.nodes), grid.side - 2.0
