@@ -62,7 +62,8 @@ def _parsed(column: Any) -> Any:
     order = np.argsort([bool(_ZONED.search(str(item))) for item in column], kind="stable")
     dates = pd.to_datetime(column.iloc[order], format="ISO8601", utc=True, errors="coerce")
     dates = dates.iloc[np.argsort(order)]
-    if (unread := (dates.isna() & column.notna()).to_numpy()).any():
+    unread = (dates.isna() & column.notna()) | column.isin(["now", "today"])  # pandas reads those
+    if (unread := unread.to_numpy()).any():
         row = first_row(unread)
         raise ValueError(
             f"column {column.name!r} has {column.iloc[row]!r} in row {row}, which is no ISO 8601 "

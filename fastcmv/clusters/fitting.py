@@ -15,6 +15,8 @@ from fastcmv.data.numbers import as_floats
 from fastcmv.filtering.options import whole_number
 from fastcmv.kernels.arrays import Floats
 
+_NEARLY_ZERO = 1e-12  # of the upper bound: a rate of exactly 0 can make the events impossible
+
 
 @dataclasses.dataclass(frozen=True)
 class ClusterFit:
@@ -53,12 +55,13 @@ def fit(
     options = {"maxiter": whole_number(max_iterations, "max_iterations"), "eps": 1e-6, "maxcor": 30}
     limits = _checked_bounds(model, model.bounds if bounds is None else bounds)
     low, high = np.array(list(limits.values())).T
+    least = np.where(low == 0, _NEARLY_ZERO * high, low)
 
     def searched(values: Floats) -> Floats:
         return np.log(values, out=(values - low) / (high - low), where=low > 0)
 
     def model_at(point: Floats) -> AnchorModel:
-        values = np.where(low > 0, np.exp(point), low + point * (high - low)).clip(low, high)
+        values = np.where(low > 0, np.exp(point), low + point * (high - low)).clip(least, high)
         return model.with_params(**dict(zip(limits, values, strict=True)))
 
     size = max(len(events), 1)  # a cost for each event keeps the first step modest

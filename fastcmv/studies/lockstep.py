@@ -6,6 +6,7 @@ from fastcmv.filtering.state import Run
 from fastcmv.filtering.truth import lend_measure
 from fastcmv.kernels.arrays import Floats, Floats2
 from fastcmv.kernels.jit import inlined, kernel
+from fastcmv.kernels.maths.bits import where
 from fastcmv.kernels.rows import copy, fill
 from fastcmv.kernels.structs import Struct, call
 from fastcmv.kernels.threads import share, spread
@@ -68,7 +69,7 @@ def _weighted_size(particles: Particles) -> float:
 def _note_gaps(gaps: Floats, peaks: Floats, factor: float) -> float:
     total = 0.0
     for i in range(gaps.size):
-        peaks[i] = max(peaks[i], factor * gaps[i])
+        peaks[i] = where(factor * gaps[i] > peaks[i], factor * gaps[i], peaks[i])
         total += gaps[i]
     return total
 
@@ -110,40 +111,44 @@ def _compare(seen: Comparison, twin: Run) -> None:
     seen.mean_error = max(seen.mean_error, apart)
 
 
-@kernel
-def _step_families(part: int, parts: int, lockstep: Lockstep) -> None:
+@inlined
+def _step_family(family: Family, known: Floats2) -> None:
     """A twin takes one step. If that ends a row which a cloud also has, the cloud catches up."""
+    twin, row, family.moving = family.twin, family.twin.row, 1
+    if known.size:
+        copy(twin.particles.scope.values[: twin.measured], known[max(row - 1, 0)])
+    call(twin.step, twin)
+    for i in range(len(family.comparisons) * (twin.row > row)):
+        seen = family.comparisons[i]
+        if row % seen.stride == 0:
+            family.moving = 2 + i
+            while seen.cloud.row <= row // seen.stride:
+                call(seen.cloud.step, seen.cloud)
+            _compare(seen, twin)
+    family.moving = 0
+
+
+@kernel
+def _step_families(part: int, parts: int, lockstep: Lockstep, steps: int) -> None:
     for at in range(*share(part, parts, len(lockstep.families))):
         family = lockstep.families[at]
-        twin, row, family.moving = family.twin, family.twin.row, 1
-        call(twin.step, twin)
-        for i in range(len(family.comparisons) * (twin.row > row)):
-            seen = family.comparisons[i]
-            if row % seen.stride == 0:
-                family.moving = 2 + i
-                while seen.cloud.row <= row // seen.stride:
-                    call(seen.cloud.step, seen.cloud)
-                _compare(seen, twin)
-        family.moving = 0
+        for _ in range(steps):
+            if family.twin.row == lockstep.rows:
+                break
+            _step_family(family, lockstep.known)
 
 
 @kernel
 def advance_lockstep(lockstep: Lockstep, steps: int) -> int:
     """Take at most so many steps, and return the number of rows that are left before the stop."""
     first = lockstep.families[0].twin
-    for _ in range(steps):
+    together = 1 if lockstep.led else steps  # with no leader to wait for, a family stays in cache
+    for _ in range(steps // together):
         if first.row == lockstep.rows:
             break
-        for at in range(len(lockstep.families)):
-            twin = lockstep.families[at].twin
-            if lockstep.led:
-                lend_measure(lockstep.leader, twin)
-            elif lockstep.known.size:
-                copy(
-                    twin.particles.scope.values[: twin.measured],
-                    lockstep.known[max(twin.row - 1, 0)],
-                )
-        spread(_step_families, lockstep.threads, (lockstep,))
+        for at in range(len(lockstep.families) * lockstep.led):
+            lend_measure(lockstep.leader, lockstep.families[at].twin)
+        spread(_step_families, lockstep.threads, (lockstep, together))
         if lockstep.led:
             call(lockstep.leader.step, lockstep.leader)
     return lockstep.rows - first.row

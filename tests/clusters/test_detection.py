@@ -165,5 +165,8 @@ def test_fit_recovers_the_parameters():
     assert 0 < 2 * (found.log_likelihood - log_likelihood(model, events, t_end=400)) < 16
     assert found.converged
     assert found.at_bounds == ()
+    from_zero = {name: (0, high) for name, (_, high) in bounds.items()}
+    again = fit(model.with_params(noise=3, rate=1, end=0.6), events, from_zero, t_end=400)
+    assert again.log_likelihood == pytest.approx(found.log_likelihood, abs=0.01)
     with pytest.raises(ValueError, match="no parameter 'width'"):
         fit(model, events, {"width": (1, 2)})

@@ -74,3 +74,9 @@ def test_published_catalogues(data_folder, file, sep, moment, place, km, days, c
 
 def test_distance_across_the_date_line_and_to_the_antipode():
     assert_allclose(distance((0, 179.5), [(0, -179.5), (0, -0.5)]), 6371 * np.radians([1, 180]))
+
+
+def test_the_word_now_is_no_time_of_an_event():
+    frame = pd.DataFrame({"time": ["2016-09-03", "now"], "lat": [36, 36], "lon": [-97, -97]})
+    with pytest.raises(ValueError, match="'now' in row 1"):
+        Events.from_frame(frame)
