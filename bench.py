@@ -11,6 +11,7 @@ A peer is timed only if its answer agrees with fastcmv's. Install the peers with
 import argparse
 import os
 import time
+import warnings
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,7 @@ def main() -> int:
     for option in OPTIONS:
         if path := getattr(given, option):
             os.environ[f"FASTCMV_{option.upper()}"] = os.path.abspath(path)
+    warnings.filterwarnings("ignore", ".*weights collapsed")  # most workloads never resample
     failed = False
     for name, comparison in comparisons().items():
         if given.all or any(word in name for word in given.words or HEADLINE):

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from fastcmv.compiler.names import is_vector
 from fastcmv.compiler.passes import assign_before, call_before, call_in_place_of, compiler_with
-from fastcmv.compiler.stand_ins import REAL, power_with, stand_in_for, whole_power
+from fastcmv.compiler.stand_ins import REAL, power_with, product_for, stand_in_for, whole_power
 from fastcmv.kernels import maths
 from fastcmv.kernels.jit import inlined
 
@@ -33,6 +33,7 @@ def _reciprocal_power(base: Any, exponent: int) -> Any:
 _OPERATORS = {
     **{each: power_with(whole_power, stand_in_for(each, maths.pow)) for each in _POWERS},
     **{each: stand_in_for(each, maths.remainder) for each in (operator.mod, operator.imod)},
+    operator.matmul: product_for(operator.matmul),
 }
 _NEGATIVE_POWERS = {each: power_with(_real_power, _OPERATORS[each]) for each in _POWERS}
 _RECIPROCALS = {each: power_with(_reciprocal_power, each, REAL) for each in _POWERS}

@@ -110,10 +110,28 @@ def power_with(own: Any, otherwise: Any, suited: Any = types.Integer) -> Any:
     return intrinsic(power)
 
 
+@inlined(allocates=True)
+def _product_of_floats(a: Any, b: Any) -> Any:
+    return np.dot(a.astype(np.float64), b.astype(np.float64))
+
+
+def product_for(original: Any) -> Any:
+    """Numba's own takes no integers, and no float32 beside float64."""
+
+    def product(typing: Any, *kinds: Any) -> Any:
+        items = [getattr(kind, "dtype", None) for kind in kinds if isinstance(kind, types.Array)]
+        real = len(items) == len(kinds) == 2 and all(isinstance(item, REAL) for item in items)
+        converts = real and set(items) != {types.float64}
+        return forward(typing, _product_of_floats if converts else original, kinds)
+
+    product.__name__ = original.__name__
+    return intrinsic(product)
+
+
 _SWAPS: dict[Any, Any] = {
     original: stand_in_for(original, scalar)
     for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: lgamma}).items()
-} | {np.where: _where, np.clip: _clip_by_name}
+} | {np.where: _where, np.clip: _clip_by_name, np.dot: product_for(np.dot)}
 _SWAPS |= {each: power_with(whole_power, _SWAPS.get(each, each)) for each in (pow, np.power)}
 
 

@@ -132,7 +132,9 @@ def _month_and_day(seconds: Integers) -> tuple[Integers, Integers, Integers]:
     """The month since 1970, the day in it, and its last day, all counted from 0."""
     days = seconds // _DAY
     months = days.astype("M8[D]").astype("M8[M]")
-    first, following = ((months + k).astype("M8[D]").astype(np.int64) for k in (0, 1))
+    first, following = (
+        (months + np.timedelta64(k, "M")).astype("M8[D]").astype(np.int64) for k in (0, 1)
+    )
     return months.astype(np.int64), days - first, following - first - 1
 
 

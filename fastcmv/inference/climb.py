@@ -55,9 +55,14 @@ def climb(
         region, change = surface.next_region(peak._replace(point=point), box, wanted)
         region = region if share >= 0.99 else region.shrunk(2)
         if near and arrived and peak.distance < 0.4 and change < 1.6:
-            return Summit(point, covariance, side, repeats, True)
+            return Summit(point, covariance, side, repeats, not _at_edge(scores[-count:], repeats))
         near = arrived and peak.distance < 0.6 and change < 1.8
     return Summit(region.centre, covariance, side, repeats, False)
+
+
+def _at_edge(around: Floats, repeats: Floats) -> bool:
+    """Whether the filter fails far more often around a point than at it, so no surface fits."""
+    return np.isfinite(around).mean() < 0.95 * (len(repeats) / _REPEATS) ** 2
 
 
 def _plan(d: int, noise: float, near: bool, on_bound: bool) -> tuple[float, int]:

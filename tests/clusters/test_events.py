@@ -79,4 +79,4 @@ def test_distance_across_the_date_line_and_to_the_antipode():
 def test_the_word_now_is_no_time_of_an_event():
     frame = pd.DataFrame({"time": ["2016-09-03", "now"], "lat": [36, 36], "lon": [-97, -97]})
     with pytest.raises(ValueError, match="'now' in row 1"):
-        Events.from_frame(frame)
+        Events.from_dataframe(frame)

@@ -39,6 +39,8 @@ def on_arrays(x):
 
 @pytest.mark.parametrize("function", [on_numbers, on_packs, on_arrays])
 def test_an_idiom_gives_what_python_gives(function):
+    if function is not on_packs and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("np.clip takes min= and max= from NumPy 2.1 on")
     model, found = moved(function)
     np.testing.assert_allclose(found, [function(x) for x in X], rtol=1e-12, atol=1e-14)
     assert fc.explain_speed(model, ONE_STEP)["transition"].vectorised == (function is not on_arrays)

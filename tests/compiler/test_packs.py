@@ -11,6 +11,7 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(70, 5))  # a whole pack, and part of another
 MATRIX, WIDE = RNG.normal(size=(5, 5)), RNG.normal(size=(3, 5))
 TALL = RNG.integers(-3, 4, size=(13, 5))  # two blocks of rows, and part of another
+SINGLE = MATRIX.astype(np.float32)
 ONE_STEP = fc.Observations.from_increments([0.0], dt=1.0)
 
 
@@ -53,10 +54,15 @@ ON_PACKS = {
     "densities": lambda x: x + fc.logpdf.student_t(MATRIX[0], 4, x, np.exp(x)),
     "one product": lambda x: MATRIX @ x,
     "products": lambda x: MATRIX @ x + (WIDE @ x) @ WIDE + np.dot(x, x) * np.roll(x, -2),
-    "blocks of rows": lambda x: TALL.T @ (TALL @ x[::-1]),
+    "blocks of rows": lambda x: TALL.T @ np.dot(TALL, SINGLE @ x[::-1]),
     "own matrix": lambda x: x + (np.array(((x[0], 1), (x[1], x[2]))) @ x[3:]) @ WIDE[:2],
 }
-ON_PARTICLES = {"branches": branching, "lists": mutated_list, "sorting": lambda x: np.sort(x)}
+ON_PARTICLES = {
+    "branches": branching,
+    "lists": mutated_list,
+    "sorting": lambda x: np.sort(x),
+    "other dtypes": lambda x: np.dot(TALL.T, TALL @ np.sort(SINGLE @ x)),
+}
 
 
 @pytest.mark.parametrize("name", ON_PACKS | ON_PARTICLES)

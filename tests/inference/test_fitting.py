@@ -70,11 +70,11 @@ def test_values_that_raise_are_passed_over_but_a_broken_model_raises():
         fc.fit(LEVEL.with_params(guard=[-1, np.inf]), NILE, 100, {"v": (0, None)})
 
 
-def test_a_maximum_where_the_filter_begins_to_fail_is_doubted():
+@pytest.mark.parametrize("seed", [1, 10])
+def test_a_maximum_where_the_filter_begins_to_fail_is_doubted(seed):
+    guarded = LEVEL.with_params(v=[9e3, 1e4], guard=[-1, 6e3])
     with pytest.warns(RuntimeWarning, match="converge|determine"):
-        fit = fc.fit(
-            LEVEL.with_params(v=[9e3, 1e4], guard=[-1, 6e3]), NILE, 300, {"v": (0, None)}, seed=1
-        )
+        fit = fc.fit(guarded, NILE, 300, {"v": (0, None)}, seed=seed)
     assert 6000 <= fit.params["v"][0] < 6000 + 1280  # one standard error
 
 
