@@ -45,6 +45,9 @@ class Emitter:
         start = builder.append_basic_block("tile")
         builder.position_at_end(start)
         lanes = self._field("lanes") if self._tile > 1 else WORD(1)
+        # Unless it can see that one row ends before the next begins, LLVM will not interleave.
+        most = WORD(self._tile)
+        lanes = builder.select(builder.icmp_unsigned("<", lanes, most), lanes, most)
         with cgutils.for_range_slice(builder, WORD(0), lanes, WORD(self.width)) as (self._lane, _):
             for position, row, bound in functions:
                 self._failure = (number, position, bound.function.name)

@@ -37,7 +37,7 @@ def has_loop(code: str) -> bool:
 def mark_lane_loop(back_branch: Any, functions: Iterable[Any]) -> None:
     """Name the loop over particles, to tell it from the user's own, and interleave it."""
     lines = sum(llvm_of(compiled).count(" = ") for compiled in functions)
-    interleave_loop(back_branch, 4 if lines < 160 else 2 if lines < 400 else 1, _LANES)
+    interleave_loop(back_branch, 4 if lines < 600 else 2 if lines < 1000 else 1, _LANES)
 
 
 def lanes_vectorised(compiled: Any) -> bool:
