@@ -2,7 +2,7 @@
 
 import re
 
-INSTRUCTIONS = {"fma", "fabs", "sqrt", "copysign", "floor", "rint"}
+INSTRUCTIONS = {"fma", "fabs", "sqrt", "copysign", "floor", "rint", "umin"}
 INSTRUCTIONS |= {"is", "assume", "lifetime", "memset"}
 
 
