@@ -123,13 +123,14 @@ def _from_distribution(law: Any, rng: Any, n: int, params: Names) -> Floats:
 
 
 def _rvs(law: Any, size: int, rng: np.random.Generator) -> Any:
-    # Here, to keep the import of a model short.
-    from fastcmv.kernels.public.to_distribution import shift_of, unshifted
-
     # A univariate law with vectors of parameters has independent components.
     shape = (size, *np.shape(law.support()[0])) if hasattr(law, "support") else (size,)
-    if hasattr(law, "pmf") and np.any(np.mod(shift := shift_of(law), 1)):
-        return unshifted(law).rvs(size=shape, random_state=rng) + shift  # rvs would truncate it
+    if hasattr(law, "pmf"):
+        # Here, so that only a discrete law loads the distance kernels.
+        from fastcmv.kernels.public.to_distribution import shift_of, unshifted
+
+        if np.any(np.mod(shift := shift_of(law), 1)):
+            return unshifted(law).rvs(size=shape, random_state=rng) + shift  # rvs would truncate it
     draws = law.rvs(size=shape, random_state=rng)
     return np.stack(draws, axis=-1) if isinstance(draws, tuple) else draws  # one for each component
 

@@ -144,7 +144,7 @@ def _transform(typing: Any, *kinds: Any) -> Any:
 
 _PRODUCTS: dict[Any, Any] = {
     (1, 1): _inner,
-    (2, 1): _unchecked(lambda matrix, vector: _transform(matrix, vector)),
+    (2, 1): _transform,
     (1, 2): _unchecked(lambda vector, matrix: _transform(matrix.T, vector)),
 }
 

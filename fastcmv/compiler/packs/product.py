@@ -8,10 +8,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastcmv.compiler.packs.kinds import WIDTH, repeated
+from fastcmv.kernels.jit import OPTIONS
 from fastcmv.kernels.structs import WORD
 
 _ROWS = 6  # of the matrix at a time
-_FUSE = ["contract"]
+_FUSE = list(OPTIONS["fastmath"])
 
 
 @intrinsic

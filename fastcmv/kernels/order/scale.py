@@ -35,7 +35,7 @@ def fit_scale(low: float, centre: float, high: float, width: float, buckets: int
     return centre, width, density, 1 + int(left * density), buckets - 1
 
 
-@kernel(interleave=4)
+@kernel
 def label(values: Floats, scale: Scale, labels: Labels) -> None:
     """Write each value's bucket. NaN joins the centre."""
     centre, width, density, middle, last = scale
