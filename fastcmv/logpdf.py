@@ -15,8 +15,8 @@ from numba import types
 from numba.extending import overload, register_jitable
 from numpy.typing import ArrayLike
 
-from fastcmv.kernels.arrays import Floats
-from fastcmv.kernels.densities.channels import INLINED, MISMATCH, summed
+from fastcmv._kernels.densities.channels import INLINED, MISMATCH, summed
+from fastcmv._numba.arrays import Floats
 
 __all__ = ["binomial", "multivariate_normal", "negative_binomial", "normal", "poisson", "student_t"]
 
@@ -25,7 +25,7 @@ _jitable = register_jitable(**INLINED)
 
 def _kernel(name: str) -> Any:
     """Imported on first use, to keep the import of the package short."""
-    from fastcmv.kernels.densities import univariate
+    from fastcmv._kernels.densities import univariate
 
     return getattr(univariate, name)
 
@@ -89,7 +89,7 @@ def multivariate_normal(y: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> float:
     ``cov`` is an array or a tuple of rows. Unless it is symmetric and positive definite on those
     channels, the result is NaN.
     """
-    from fastcmv.kernels.densities.multivariate import NOT_SQUARE, of_any_size
+    from fastcmv._kernels.densities.multivariate import NOT_SQUARE, of_any_size
 
     matrix = _floats(cov)
     if matrix.ndim != 2:
@@ -99,6 +99,6 @@ def multivariate_normal(y: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> float:
 
 @overload(multivariate_normal, jit_options=INLINED, strict=False)
 def _compiled_multivariate_normal(y: Any, mean: Any, cov: Any) -> Any:
-    from fastcmv.kernels.densities.multivariate import implementation_for
+    from fastcmv._kernels.densities.multivariate import implementation_for
 
     return implementation_for(y, mean, cov)

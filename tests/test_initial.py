@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from fastcmv.initial import Initial
+from fastcmv._initial import Initial
 
 
 def draw(law, n):

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from fastcmv import logpdf
-from fastcmv.kernels.jit import OPTIONS
+from fastcmv._numba.jit import OPTIONS
 from tests.vector_loops import assert_vectorised
 
 COUNTS = [-1, 0, 1, 2, 2.5, 7, 8, 30, 200]

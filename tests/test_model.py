@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import fastcmv as fc
-from fastcmv.compiler.loops import _LOOPS
+from fastcmv._compiler.loops import _LOOPS
 
 CLOCK = fc.Observations.from_increments([0.0], dt=1.0)
 

@@ -1,6 +1,6 @@
 """Regenerate the minimax polynomials of the vector maths. Needs mpmath.
 
-python tools/fit_polynomials.py > fastcmv/kernels/maths/coefficients.py
+python tools/fit_polynomials.py > fastcmv/_kernels/maths/coefficients.py
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Pictures in one call. Each function draws on ``ax``, or on a new figure, and returns the Axes."""
 
-from fastcmv.plot.pictures import axes, band, cloud, density, ess, estimate, simulation, styled
-from fastcmv.plot.series import time_axis
+from fastcmv.plot._pictures import axes, band, cloud, density, ess, estimate, simulation, styled
+from fastcmv.plot._series import time_axis
 
 __all__ = [
     "axes",

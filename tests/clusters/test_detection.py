@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastcmv as fc
 from fastcmv.clusters import Events, LatestPointModel, detect, fit, log_likelihood, simulate
-from fastcmv.clusters.events import Window
-from fastcmv.clusters.recursion import Recursion
+from fastcmv.clusters._events import Window
+from fastcmv.clusters._recursion import Recursion
 from tests.clusters.twins import KINDS, enumerate_labellings, plain_recursion, ring
 
 every_kind = pytest.mark.parametrize("kind", KINDS)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import quad
 
 from fastcmv.clusters import EarthquakeModel, Events, Region, detect, distance, fit, simulate
-from fastcmv.clusters.background import Background
+from fastcmv.clusters._background import Background
 
 FIJI = Region(-20, -18, 179, -179)
 TRUTH = {"noise_rate": 1, "start_rate": 0.5, "follow_rate": 20, "width": 10, "delay": 0.1}

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import fastcmv as fc
-from fastcmv.compiler.binding import bind
-from fastcmv.compiler.frame import Bundle, Slot
-from fastcmv.compiler.function import UserFunction
-from fastcmv.compiler.loops import compiled_loop
-from fastcmv.measure.evaluate import evaluate
+from fastcmv._compiler.binding import bind
+from fastcmv._compiler.frame import Bundle, Slot
+from fastcmv._compiler.function import UserFunction
+from fastcmv._compiler.loops import compiled_loop
+from fastcmv._measure.evaluate import evaluate
 from tests.vector_loops import assert_vectorised
 
 A = np.array([[1.0, 2.0, 0.0], [0.5, -1.0, 3.0], [0.0, 4.0, 1.0]])

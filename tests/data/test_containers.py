@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastcmv as fc
+from fastcmv._data.numbers import as_floats
+from fastcmv._data.times import SINGLE
 from fastcmv.clusters import Events
-from fastcmv.data.numbers import as_floats
-from fastcmv.data.times import SINGLE
 
 Y = [1.0, 2.0, 3.0]
 DAYS = pd.date_range("2024-03-30", periods=3, unit="s")

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fastcmv.data.inputs import Inputs
+from fastcmv._data.inputs import Inputs
 
 
 def test_shapes_keep_their_order():

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastcmv import Observations
-from fastcmv.filtering.schedule import plan
+from fastcmv._data.schedule import plan
 
 RNG = np.random.default_rng(0)
 TIMES = np.cumsum(RNG.uniform(0.1, 1.0, 24))

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fastcmv.data.numbers import as_floats
+from fastcmv._data.numbers import as_floats
 
 nan = math.nan
 MASKED = np.ma.array([1, 99, 3], mask=[0, 1, 0])

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fastcmv as fc
-from fastcmv.filtering import ensemble
-from fastcmv.filtering.replay import Replay
-from fastcmv.kernels.threads import MAX_THREADS, team
+from fastcmv._numba.threads import MAX_THREADS, reserve_threads
+from fastcmv._runs import many as ensemble
+from fastcmv._runs.replay import Replay
 
 LINEAR = fc.models.LinearGaussian(a=-1, abar=0.5, s1=0.6, s2=0.3, c=2, cbar=-0.2, m0=1, p0=0.5)
 WEIGHTED = fc.Cloud(np.arange(14.0).reshape(7, 2) / 9, np.arange(1, 8))
@@ -83,7 +83,7 @@ def test_an_engine_serves_many_runs_and_threads_follow_the_team(monkeypatch):
     together = fc.run_many(runs)
     assert len(built) <= numba.get_num_threads()
     built.clear()
-    with team(1e9):
+    with reserve_threads(1e9):
         alone = fc.run_many(runs)
     assert len(built) == 1
     for found, wanted in zip(together, alone, strict=True):
@@ -92,7 +92,7 @@ def test_an_engine_serves_many_runs_and_threads_follow_the_team(monkeypatch):
 
 def test_a_large_run_is_free_to_take_all_the_cores(monkeypatch):
     def count_threads(**_):
-        with team(1e9) as threads:
+        with reserve_threads(1e9) as threads:
             return threads
 
     monkeypatch.setattr(ensemble, "run_filter", count_threads)

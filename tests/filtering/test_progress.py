@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import fastcmv as fc
-from fastcmv.filtering import progress
+from fastcmv._engine import progress
 
 MODEL = fc.Model(diffusion=1, initial=0)
 DATA = fc.Observations.from_increments([0.0] * 50, dt=1)

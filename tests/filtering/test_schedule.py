@@ -5,13 +5,12 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from numpy.testing import assert_array_equal
 
 from fastcmv import Observations
-from fastcmv.data.inputs import Inputs
-from fastcmv.filtering.schedule import Clock, blank, count_steps, plan
+from fastcmv._data.inputs import Inputs
+from fastcmv._data.schedule import Clock, blank, count_steps, plan
 
 path, increments = Observations.from_path, Observations.from_increments
 samples = Observations.from_samples

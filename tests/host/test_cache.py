@@ -8,13 +8,13 @@ from tests.host.launch import ROOT, findings, run, start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux file permissions")
 
-INNER = """from fastcmv.kernels.jit import inlined
+INNER = """from fastcmv._numba.jit import inlined
 @inlined
 def factor():
     return {}
 """
 OUTER = """from fastcmv.inner import factor
-from fastcmv.kernels.jit import kernel
+from fastcmv._numba.jit import kernel
 @kernel
 def total(values):
     return factor() * (values[1] + values[3])

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fastcmv.kernels.memory import group_limit
+from fastcmv._kernels.memory import group_limit
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastcmv as fc
-from fastcmv.compiler.loops import tile_loop
+from fastcmv._compiler.loops import tile_loop
 from tests.inference import cases
 from tests.inference.cases import COUPLED, LEVEL, NILE
 

@@ -6,12 +6,11 @@ from fractions import Fraction
 import numba
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy import special
 
-from fastcmv.kernels import maths
-from fastcmv.kernels.jit import OPTIONS
+from fastcmv._kernels import maths
+from fastcmv._numba.jit import OPTIONS
 from tests.vector_loops import assert_vectorised, optimised_code
 
 SIZE = 20_000

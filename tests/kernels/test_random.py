@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fastcmv.kernels.draws import new_draws
-from fastcmv.kernels.random import fill_normals, philox
-from fastcmv.kernels.seeds import Stream, settle_seed, stream_key
+from fastcmv._kernels.draws import new_draws
+from fastcmv._kernels.random import fill_normals, philox
+from fastcmv._kernels.seeds import Stream, settle_seed, stream_key
 
 N = 2**20
 

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy import stats
 
-from fastcmv.kernels.resampling import METHODS, find_ancestors, points_below
-from fastcmv.kernels.threads import team
+from fastcmv._kernels.resampling import METHODS, find_ancestors, points_below
+from fastcmv._numba.threads import reserve_threads
 
 weight_lists = st.lists(
     st.sampled_from([0.0, 0.1, 1.0]) | st.floats(1e-30, 1), min_size=1, max_size=30
@@ -69,7 +68,7 @@ def test_a_trailing_zero_is_never_picked_whatever_the_draw(u):
 @pytest.mark.parametrize("method", METHODS)
 def test_threads_do_not_change_the_result(method):
     weights = np.random.default_rng(0).exponential(size=50_001) ** 4
-    with team(weights.size) as threads:
+    with reserve_threads(weights.size) as threads:
         threaded = children(method, weights, 50_001, threads=threads)
     np.testing.assert_array_equal(threaded, children(method, weights, 50_001))
 

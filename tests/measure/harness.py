@@ -3,20 +3,18 @@
 import numpy as np
 
 import fastcmv as fc
-from fastcmv.filtering.options import Options
-from fastcmv.filtering.replay import Replay
-from fastcmv.kernels.jit import kernel
-from fastcmv.kernels.structs import call
-from fastcmv.measure.particles import Particles
+from fastcmv._engine.options import Options
+from fastcmv._measure.particles import Particles
+from fastcmv._numba.jit import kernel
+from fastcmv._runs.replay import Replay
 
 NO_DATA = fc.Observations.from_increments([0.0], dt=1.0)
 
 
 @kernel
 def _probe(stage, others):
-    for i in range(len(stage.passes)):
-        if stage.passes[i].probe:
-            call(stage.passes[i].probe, stage.passes[i], others)
+    for i in range(len(stage.probes)):
+        stage.probes[i](others)
 
 
 def _read(particles, slot, scope):

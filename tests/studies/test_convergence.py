@@ -4,9 +4,9 @@ import pytest
 from scipy import stats
 
 import fastcmv as fc
-from fastcmv.kernels.random import Purpose, fill_normals, whole_blocks
-from fastcmv.kernels.seeds import Stream, stream_key
-from fastcmv.kernels.threads import team
+from fastcmv._kernels.random import Purpose, fill_normals, whole_blocks
+from fastcmv._kernels.seeds import Stream, stream_key
+from fastcmv._numba.threads import reserve_threads
 from tests.oracles import linear_gaussian
 
 VALUES = {"a": -1.0, "abar": 0.5, "s1": 0.6, "s2": 0.3, "c": 1.2, "cbar": -0.2, "m0": 1.0}
@@ -130,7 +130,7 @@ def test_threads_change_no_bit():
         return study.samples
 
     together = errors()
-    with team(1e9):
+    with reserve_threads(1e9):
         np.testing.assert_equal(errors(), together)
 
 

@@ -15,8 +15,8 @@ import pytest
 from mpi4py import MPI
 
 import fastcmv as fc
-from fastcmv.filtering.mpi import binned, storage
-from fastcmv.filtering.mpi.ranks import Ranks
+from fastcmv._mpi import binned, storage
+from fastcmv._mpi.ranks import Ranks
 from tests.oracles import linear_gaussian
 
 COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[1])

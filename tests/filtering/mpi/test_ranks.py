@@ -34,6 +34,6 @@ def test_on_ranks(ranks, tmp_path):
 def test_a_run_without_comm_loads_nothing_of_mpi():
     code = (
         "import sys, fastcmv as fc; fc.Filter(fc.Model(initial=0.0), 5); fc.run_many([]);"
-        "assert not [name for name in sys.modules if '.mpi' in name or 'mpi4py' in name]"
+        "assert not [name for name in sys.modules if '._mpi' in name or 'mpi4py' in name]"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

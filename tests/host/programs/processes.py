@@ -45,10 +45,10 @@ class Pause(event.Listener):
 
 
 def while_another_thread_compiles():
-    from fastcmv.kernels.threads import team
+    from fastcmv._numba.threads import reserve_threads
 
     def compile_holding_the_team():
-        with team(1e9):
+        with reserve_threads(1e9):
             numba.njit(lambda: 1)()
 
     pause, other = Pause(), threading.Thread(target=compile_holding_the_team)

@@ -103,7 +103,7 @@ def peak(n=N, steps=200, d=4):
 
 
 def refusals():
-    from fastcmv.kernels.order.workspace import workspace_size
+    from fastcmv._kernels.order.workspace import workspace_size
 
     workspace_size(1)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

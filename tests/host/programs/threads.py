@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from job import bits, build
 
-from fastcmv.kernels.threads import team
+from fastcmv._numba.threads import reserve_threads
 
 
 def eight_at_once():
@@ -54,7 +54,7 @@ def forked():
 
 
 def team_size():
-    with team(1e9) as threads:
+    with reserve_threads(1e9) as threads:
         return threads
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from fastcmv.kernels.order.quantiles import quantiles
-from fastcmv.kernels.order.ranks import ranks
-from fastcmv.kernels.order.wasserstein import wasserstein
-from fastcmv.kernels.order.wasserstein_sorted import wasserstein_sorted
-from fastcmv.kernels.order.workspace import workspace_size
-from fastcmv.kernels.threads import team
+from fastcmv._kernels.order.quantiles import quantiles
+from fastcmv._kernels.order.ranks import ranks
+from fastcmv._kernels.order.wasserstein import wasserstein
+from fastcmv._kernels.order.wasserstein_sorted import wasserstein_sorted
+from fastcmv._kernels.order.workspace import workspace_size
+from fastcmv._numba.threads import reserve_threads
 from tests.kernels.order.twins import (
     SHAPES,
     clouds,
@@ -61,7 +61,7 @@ def test_large_clouds_equal_the_twins_on_any_number_of_threads(shape, shift, siz
 
     arrays = u, v, rng.exponential(size=u.size), rng.exponential(size=v.size)
     alone = statistics(*arrays)
-    with team(1e9) as threads:
+    with reserve_threads(1e9) as threads:
         for count in (threads, 5) if threads > 1 else ():
             for one, other in zip(alone, statistics(*arrays, count), strict=True):
                 assert np.asarray(one).tobytes() == np.asarray(other).tobytes()

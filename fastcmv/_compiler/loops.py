@@ -1,0 +1,99 @@
+"""Tile loops: the only code that is compiled for a model.
+
+``loop(frame, out)`` evaluates a group of functions for every live particle of the frame's
+tile. The functions of a group share one loop, so they share work such as ``sin(x)``.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numba
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+
+from fastcmv._compiler.binding import Bound, raised_by
+from fastcmv._compiler.emitter import Emitter
+from fastcmv._compiler.frame import Frame, Slot, TileLoop
+from fastcmv._compiler.inspection import calls, has_loop, llvm_of
+from fastcmv._errors import ModelError
+from fastcmv._numba.jit import OPTIONS
+
+LOOP_TYPES = (Frame._numba_type_, types.Array(types.float64, 2, "C"))
+FAILURE_WORDS = 3
+
+_LOOPS: dict[int, Sequence[Bound]] = {}  # each loop's functions, by its number
+_numbers = itertools.count(1)
+
+
+def emitter_for(bound: Bound) -> type[Emitter]:
+    """Packs, for a function of a vector that would stop a loop over particles from vectorising."""
+    slots = [each for _, each in bound.arguments if isinstance(each, Slot)]
+    if not any(slot.varies and slot.shape for slot in slots):
+        return Emitter
+    code = llvm_of(bound.compiled)
+    if not (has_loop(code) or any(name.startswith(("_ZN", "NRT_Mem")) for name in calls(code))):
+        return Emitter
+    from fastcmv._compiler.packs.emitter import PackEmitter, on_packs
+
+    return PackEmitter if on_packs(bound) else Emitter
+
+
+@functools.cache
+@global_compiler_lock  # or threads that start together would each compile the loop
+def tile_loop(functions: tuple[Bound, ...], tile: int, padded: bool = False) -> TileLoop | None:
+    """A loop over rows of ``tile`` columns, for a Struct's field; None if there are no functions.
+
+    With ``tile`` 1 it evaluates once, whatever the frame's lanes. If the frame's rows are whole
+    tiles, it is ``padded``: the loop may then use packs, which reach past the live lanes.
+    """
+    return compiled_loop(functions, tile, padded) if functions else None
+
+
+@functools.cache
+def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
+    number, row, groups = next(_numbers), 0, collections.defaultdict(list)
+    for position, bound in enumerate(functions):
+        groups[emitter_for(bound) if padded else Emitter].append((position, row, bound))
+        row += bound.size
+
+    @intrinsic
+    def body(_: Any, frame: Any, out: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            out_data = builder.function.args[-5]  # before two lengths and two strides
+            out_data.add_attribute("noalias")  # so that loads may leave the loop
+            data = context.make_array(out)(context, builder, arguments[1]).data
+            for emitter, group in groups.items():
+                emitter(context, builder, arguments[0], data, tile).loop(number, group)
+
+        return types.none(frame, out), generate
+
+    def loop(frame: Frame, out: Any) -> None:
+        body(frame, out)
+
+    dispatcher = numba.njit(**OPTIONS, no_cpython_wrapper=True)(loop)
+    dispatcher.compile(LOOP_TYPES)
+    _LOOPS[number] = functions
+    return dispatcher
+
+
+@contextlib.contextmanager
+def naming_the_function(frames: Sequence[Frame]) -> Iterator[None]:
+    """Turn an exception from a loop into a ModelError that says whose it was."""
+    try:
+        yield
+    except Exception as error:
+        failed = [frame.failure.tolist() for frame in frames if frame.failure[0]]
+        if not failed:
+            raise
+        for frame in frames:
+            frame.failure[0] = 0
+        number, position, length = failed[0]
+        bound = _LOOPS[number][position]
+        if length >= 0:
+            raise ModelError(f"{error} from {bound.shape} to a length of {length}") from None
+        raise raised_by(bound.function.name, error) from error

@@ -1,0 +1,121 @@
+"""The compiler pipeline in which operators vectorise, and mean what they do in NumPy."""
+
+import operator
+from typing import Any
+
+from numba import types
+from numba.core import ir
+from numba.core.ir_utils import find_const, get_definition, guard
+from numba.core.typed_passes import NopythonTypeInference
+from numba.core.untyped_passes import ReconstructSSA
+from numba.extending import intrinsic
+
+from fastcmv._compiler.names import is_vector
+from fastcmv._compiler.passes import assign_before, call_before, call_in_place_of, compiler_with
+from fastcmv._compiler.stand_ins import REAL, power_with, product_for, stand_in_for, whole_power
+from fastcmv._kernels import maths
+from fastcmv._numba.jit import inlined
+
+_POWERS = (operator.pow, operator.ipow)
+
+
+@inlined
+def _real_power(base: Any, exponent: Any) -> Any:
+    return (base * 1.0) ** exponent
+
+
+@inlined
+def _reciprocal_power(base: Any, exponent: int) -> Any:
+    """Numba's own raises at zero, which the unused end of a pack may hold."""
+    return 1.0 / (base * 1.0) ** -exponent
+
+
+_OPERATORS = {
+    **{each: power_with(whole_power, stand_in_for(each, maths.pow)) for each in _POWERS},
+    **{each: stand_in_for(each, maths.remainder) for each in (operator.mod, operator.imod)},
+    operator.matmul: product_for(operator.matmul),
+}
+_NEGATIVE_POWERS = {each: power_with(_real_power, _OPERATORS[each]) for each in _POWERS}
+_RECIPROCALS = {each: power_with(_reciprocal_power, each, REAL) for each in _POWERS}
+
+
+def scalar_operator(function_ir: Any, operation: Any, right: Any) -> Any:
+    """The stand-in for a binary operator, or None if Numba's own vectorises.
+
+    LLVM turns a constant whole power into products, and a half into a square root.
+    """
+    exponent = guard(find_const, function_ir, right) if operation in _POWERS else None
+    source: Any = guard(get_definition, function_ir, right)
+    if operation in _POWERS and getattr(source, "op", "") == "unary" and source.fn is operator.neg:
+        return _NEGATIVE_POWERS[operation]
+    if isinstance(exponent, int) and exponent < 0:
+        return _RECIPROCALS[operation]
+    cheap = isinstance(exponent, int) or (isinstance(exponent, float) and exponent in (0.5, 2))
+    return None if cheap else _OPERATORS.get(operation)
+
+
+def _last_argument(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    context.nrt.incref(builder, signature.args[-1], arguments[-1])
+    return arguments[-1]
+
+
+@intrinsic
+def _tuple(_: Any, items: Any) -> Any:
+    """Numba's own leaves a vector a vector, which ``(a, *x)`` could then not join."""
+    if not isinstance(items, types.BaseTuple):
+        return None
+    return types.BaseTuple.from_types(list(items))(items), _last_argument
+
+
+@intrinsic
+def _unshared(_: Any, target: Any, other: Any) -> Any:
+    """``other``, or a copy if it might overlap ``target``, as in ``a += a[::-1]``."""
+    if not all(isinstance(kind, types.Array) and kind.mutable for kind in (target, other)):
+        return other(target, other), _last_argument
+    copy = other.copy(layout="C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.get_function("array.copy", copy(other))(builder, arguments[1:])
+
+    return copy(target, other), generate
+
+
+def _may_be_a_view(function_ir: Any, variable: Any) -> bool:
+    source = guard(get_definition, function_ir, variable)
+    return not (isinstance(source, ir.Const) or getattr(source, "op", "") in ("binop", "unary"))
+
+
+def _swap_operator(state: Any, block: Any, assignment: Any) -> None:
+    old = assignment.value
+    if old.op == "inplace_binop" and _may_be_a_view(state.func_ir, old.rhs):
+        apart = call_before(block, assignment, _unshared, [old.lhs, old.rhs])
+        old.rhs = assign_before(block, assignment, apart)
+    if old.op.endswith("binop") and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
+        call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
+    elif old.op == "call" and len(old.args) == 1:
+        callee = guard(get_definition, state.func_ir, old.func)
+        if isinstance(callee, ir.Global) and callee.value is tuple:
+            call_in_place_of(block, assignment, _tuple, list(old.args))
+
+
+def _refuse_tuple_arithmetic(state: Any, block: Any, assignment: Any) -> None:
+    """Tuples concatenate and compare as wholes, so a vector used that way must be an array."""
+    value, result = assignment.value, state.typemap[assignment.target.name]
+    slices = value.op.endswith("getitem") and isinstance(result, types.BaseTuple)
+    operands = (state.typemap[each.name] for each in value.list_vars())
+    if (slices or value.op.endswith("binop")) and any(map(is_vector, operands)):
+        raise TypeError("a vector that is unpacked with * cannot be used as an array")
+
+
+def _follow_numpy(state: Any, block: Any, assignment: Any) -> None:
+    """In NumPy a sum of boolean arrays is their "or". Inside a longer expression Numba counts."""
+    _refuse_tuple_arithmetic(state, block, assignment)
+    value, result = assignment.value, state.typemap[assignment.target.name]
+    of_flags = isinstance(result, types.Array) and result.dtype == types.boolean
+    if of_flags and value.op == "binop" and value.fn is operator.add:
+        value.fn = operator.or_
+
+
+VectorCompiler = compiler_with(
+    {ReconstructSSA: _swap_operator, NopythonTypeInference: _follow_numpy}
+)

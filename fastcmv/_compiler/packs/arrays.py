@@ -1,0 +1,217 @@
+"""NumPy's functions that make, reduce or rearrange arrays, for arrays of packs."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload_method
+
+from fastcmv._compiler.forwarding import forward
+from fastcmv._compiler.packs.kinds import FLOATS, REAL, PackArray, allocate
+from fastcmv._compiler.packs.lifting import lifted
+from fastcmv._compiler.packs.pipeline import pack_jit, with_packs
+from fastcmv._compiler.packs.product import fill_product
+from fastcmv._numba.jit import INLINE
+from fastcmv._numba.structs import WORD
+
+_unchecked = functools.partial(pack_jit, boundscheck=False)
+_root, _larger, _smaller = lifted(math.sqrt), lifted(np.maximum), lifted(np.minimum)
+
+
+@intrinsic
+def _empty(_: Any, shape: Any) -> Any:
+    lengths = list(shape) if isinstance(shape, types.BaseTuple) else [shape]
+    if not (lengths and all(isinstance(length, types.Integer) for length in lengths)):
+        return None
+    kind = PackArray(FLOATS, len(lengths))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, *arguments) if lengths != [shape] else arguments
+        words = [
+            context.cast(builder, *each, types.int64) for each in zip(given, lengths, strict=True)
+        ]
+        return allocate(context, builder, kind, words)._getvalue()
+
+    return kind(shape), generate
+
+
+def _flattened(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(kind, types.BaseTuple):
+        return [(value, kind)]
+    items = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+    return [leaf for each in items for leaf in _flattened(builder, *each)]
+
+
+def _nested_shape(kind: Any) -> Any:
+    if not isinstance(kind, types.BaseTuple):
+        return () if isinstance(kind, REAL) or kind == FLOATS else None
+    rows = set(map(_nested_shape, kind))
+    return (len(kind), *rows.pop()) if len(rows) == 1 and None not in rows else None
+
+
+@intrinsic
+def _array(_: Any, items: Any) -> Any:
+    if not (shape := _nested_shape(items)):
+        return None
+    kind = PackArray(FLOATS, len(shape))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = allocate(context, builder, kind, [*map(WORD, shape)])
+        for i, leaf in enumerate(_flattened(builder, items, arguments[0])):
+            pack = context.cast(builder, *leaf, FLOATS)
+            context.pack_value(builder, FLOATS, pack, builder.gep(array.data, [WORD(i)]))
+        return array._getvalue()
+
+    return kind(items), generate
+
+
+@_unchecked
+def _zeros(shape: Any) -> Any:
+    array = _empty(shape)
+    array[...] = 0.0
+    return array
+
+
+@_unchecked
+def _sum(vector: Any) -> Any:
+    total = 0.0
+    for i in range(len(vector)):
+        total = total + vector[i]
+    return total
+
+
+@_unchecked
+def _mean(vector: Any) -> Any:
+    return _sum(vector) / len(vector)
+
+
+def _extreme(pick: Any) -> Any:
+    def reduce(vector: Any) -> Any:
+        best = vector[0]
+        for i in range(1, len(vector)):
+            best = pick(best, vector[i])
+        return best
+
+    return pack_jit(reduce)
+
+
+@_unchecked
+def _roll(vector: Any, shift: int) -> Any:
+    n = len(vector)
+    out, at = _empty(n), shift % n
+    for i in range(n):
+        out[at] = vector[i]
+        at = 0 if at + 1 == n else at + 1
+    return out
+
+
+@_unchecked
+def _inner(a: Any, b: Any) -> Any:
+    if len(a) != len(b):
+        raise ValueError("incompatible array sizes for a product")
+    total = 0.0
+    for i in range(len(a)):
+        total = total + a[i] * b[i]
+    return total
+
+
+@_unchecked
+def _by_rows(matrix: Any, vector: Any) -> Any:
+    out = _empty(len(matrix))
+    for i in range(len(matrix)):
+        out[i] = _inner(matrix[i], vector)
+    return out
+
+
+@_unchecked
+def _by_blocks(matrix: Any, vector: Any) -> Any:
+    if matrix.shape[1] != len(vector):
+        raise ValueError("incompatible array sizes for a product")
+    out = _empty(len(matrix))
+    fill_product(out, matrix, vector, _empty(len(vector)))
+    return out
+
+
+@intrinsic
+def _transform(typing: Any, *kinds: Any) -> Any:
+    shared = not isinstance(kinds[0], PackArray) and isinstance(kinds[1], PackArray)
+    return forward(typing, _by_blocks if shared else _by_rows, kinds)
+
+
+_PRODUCTS: dict[Any, Any] = {
+    (1, 1): _inner,
+    (2, 1): _transform,
+    (1, 2): _unchecked(lambda vector, matrix: _transform(matrix.T, vector)),
+}
+
+
+@intrinsic
+def _product(typing: Any, *kinds: Any) -> Any:
+    product = _PRODUCTS.get(tuple(getattr(kind, "ndim", 0) for kind in kinds))
+    return product and forward(typing, product, kinds)
+
+
+def _of_floats(kind: Any) -> bool:
+    return isinstance(kind, PackArray) and kind.dtype == FLOATS
+
+
+def _is_vector(kind: Any) -> bool:
+    return _of_floats(kind) and kind.ndim == 1
+
+
+_OF_VECTORS = {
+    "sum": _sum,
+    "mean": _mean,
+    "max": _extreme(_larger),
+    "min": _extreme(_smaller),
+    "copy": _unchecked(lambda vector: 1.0 * vector),
+}
+
+
+def _add_method(name: str, function: Any) -> None:
+    @overload_method(PackArray, name, jit_options=INLINE, strict=False)
+    def method(vector: Any) -> Any:
+        return (lambda vector: function(vector)) if _is_vector(vector) else None
+
+
+for _name, _function in _OF_VECTORS.items():
+    _add_method(_name, _function)
+
+
+@functools.cache
+def summed_over_channels(density: Any) -> Any:
+    """A function of `logpdf`. Unlike a ufunc, it stretches no vector of length one."""
+    each = lifted(density, stretches=False)
+    by_arity = {
+        2: lambda y, a: _sum(each(y[:], a)),
+        3: lambda y, a, b: _sum(each(y[:], a, b)),
+        4: lambda y, a, b, c: _sum(each(y[:], a, b, c)),
+    }
+    total = _unchecked(by_arity[density.__code__.co_argcount])
+    return with_packs(lifted(density, over_arrays=False), total, _is_vector)
+
+
+MATMUL = with_packs(operator.matmul, _product)
+ARRAY_FUNCTIONS = {
+    **{getattr(np, k): with_packs(getattr(np, k), v, _is_vector) for k, v in _OF_VECTORS.items()},
+    sum: with_packs(sum, _sum, _is_vector),
+    np.roll: with_packs(np.roll, _roll, _is_vector),
+    np.linalg.norm: with_packs(
+        np.linalg.norm, _unchecked(lambda v: _root(_inner(v, v))), _is_vector
+    ),
+    np.dot: with_packs(np.dot, _product),
+    np.array: with_packs(np.array, _array),
+    # What a function makes in order to fill it will be filled with packs.
+    np.empty: _empty,
+    np.zeros: _zeros,
+    np.empty_like: with_packs(
+        np.empty_like, _unchecked(lambda like: _empty(like.shape)), _of_floats
+    ),
+    np.zeros_like: with_packs(
+        np.zeros_like, _unchecked(lambda like: _zeros(like.shape)), _of_floats
+    ),
+}

@@ -1,0 +1,119 @@
+"""From observations and inputs to the plain arrays that the compiled loop walks through."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastcmv._data.clock import Clock
+from fastcmv._data.held_inputs import gather, hold
+from fastcmv._data.inputs import Inputs
+from fastcmv._data.integrals import Integrals
+from fastcmv._data.observations import Observations
+from fastcmv._data.pieces import channel_order, new_rows, place
+from fastcmv._data.steps import count_steps, cut, longest_step
+from fastcmv._data.times import Times, require_sorted
+from fastcmv._data.timing import Timing
+from fastcmv._numba.arrays import Floats, Integers
+
+__all__ = ["Clock", "Schedule", "blank", "count_steps", "plan"]
+
+_FIXED = Clock._fields.index("time")  # the fields before it never change
+
+
+class Schedule(NamedTuple):
+    """R rows of results, reached through S segments of equal steps."""
+
+    times: Floats  # (R,)
+    index: Any  # type: ignore[assignment]  # the user's labels for the rows, or None
+    data: Floats  # (R, k): the sample, or the increment that ends at the row; NaN is missing
+    levels: Floats  # (R, k): the sample, or Y
+    edges: Floats  # (S + 1,): segment s runs from edges[s] to edges[s + 1]
+    steps: Integers  # (S,)
+    segments: Integers  # (R + 1,): row r is reached through segments[r]:segments[r + 1]
+    inputs: Floats  # (S + 1, n_input_values): in force at each edge
+    integrals: Integrals | None = None  # of the gap that ends at each row; NaN is missing
+    image: tuple[int, ...] = ()  # the shape of a row, if the data came as images
+
+
+def plan(
+    observations: Observations,
+    clock: Clock | None,
+    *,
+    dt: float | None,
+    discrete: bool,
+    inputs: Inputs | None,
+) -> tuple[Schedule, Clock]:
+    """The schedule of the next piece, and the clock after it. A first piece has no ``clock``.
+
+    ``dt`` is the longest step, and ``discrete`` says that the model is a map that runs once per
+    ``dt``. However the observations are cut into pieces, the schedules join to the same bits.
+    """
+    if not isinstance(observations, Observations):
+        raise ValueError(
+            f"observations must be fc.Observations, not a {type(observations).__name__}; make "
+            "them with fc.Observations.from_samples, from_path or from_increments"
+        )
+    dt = longest_step(dt, observations.kind, discrete)
+    map_dt = dt if discrete else None
+    if clock is None:
+        clock = Clock.before(observations, map_dt)
+    elif observations.timing.precision > clock.precision:
+        clock = clock._replace(precision=observations.timing.precision)
+    order = channel_order(observations, clock)
+    rows = np.ascontiguousarray(observations.rows.reshape(len(observations.rows), -1)[:, order])
+    own_times, grid = place(observations, clock)
+    times, data, levels = new_rows(observations, rows, own_times, clock)
+    precision = clock.precision
+    edges, steps, segments, taken = cut(clock.time, times, dt, precision, discrete, clock.n_steps)
+    if inputs is None and not clock.inputs:
+        values, held = np.empty((len(edges), 0)), clock.inputs
+    else:
+        if len(times) < len(own_times):
+            own_times[0] = clock.time  # the overlap, which may have been a rounding away
+        held = gather(inputs, clock, own_times, grid)
+        broken, values, held = hold(held, clock, edges, steps, map_dt)
+        rounding = max(precision, *(each.precision for each in held))
+        if len(broken) > len(edges) or rounding > precision:
+            segments = np.searchsorted(broken, edges)[segments]
+            edges, steps, _, taken = cut(clock.time, broken[1:], dt, rounding, False, clock.n_steps)
+    index = None if grid else _last_labels(observations, len(times))
+    last = tuple(levels[-1].tolist()) if len(times) else clock.last
+    integrals = observations.integrals and observations.integrals.aligned(len(times), order)
+    return (
+        Schedule(
+            times,
+            index,
+            data,
+            levels,
+            edges,
+            steps,
+            segments,
+            values,
+            integrals,
+            observations.image,
+        ),
+        Clock._make((*clock[:_FIXED], edges.item(-1), precision, taken, last, grid, held)),
+    )
+
+
+def blank(clock: Clock, times: Any) -> Observations:
+    """Wholly missing observations at future ``times``, numbers or dates, for a forecast."""
+    given = Times.of(times, "times")
+    numbers = given.on(clock.calendar, "times")
+    ties = clock.kind == "samples"
+    require_sorted(numbers, given.labels, "times", ties=ties)
+    if numbers[0] < clock.time or (numbers[0] == clock.time and not ties):
+        raise ValueError(
+            f"times must lie after the Filter's time, t = {clock.time}, "
+            f"but start at t = {numbers[0]}"
+        )
+    rows = np.full(len(numbers) if clock.flat else (len(numbers), clock.n_channels), np.nan)
+    timing = Timing(numbers, given.labels, given.precision, clock.calendar)
+    return Observations(clock.kind, rows, timing, clock.columns)
+
+
+def _last_labels(observations: Observations, n: int) -> Any:
+    labels = observations.timing.labels
+    if labels is None:
+        return None
+    return observations.index if n > len(labels) else labels[len(labels) - n :]

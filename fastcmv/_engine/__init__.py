@@ -1,0 +1,1 @@
+"""What one step is. Start with `step`, and with `euler` for the mathematics."""

@@ -1,0 +1,60 @@
+"""The options that every kind of run takes, checked."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from fastcmv._data.numbers import as_float
+from fastcmv._data.steps import longest_step
+from fastcmv._kernels.resampling import METHODS
+from fastcmv._measure.term import Term
+from fastcmv._model import Model, checked_terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    n_particles: int
+    dt: float | None
+    resample: str | None
+    ess_threshold: float
+    record: Mapping[str, Term]
+    scheme: str = "euler"
+    jitter: float | bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        model: Any,
+        n_particles: Any,
+        dt: Any = None,
+        resample: Any = "systematic",
+        ess_threshold: Any = 0.5,
+        record: Any = None,
+        scheme: Any = "euler",
+        jitter: Any = False,
+    ) -> "Options":
+        if not isinstance(model, Model):
+            raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
+        if resample is not None and resample not in tuple(METHODS):
+            raise ValueError(f"resample must be one of {', '.join(METHODS)} or None: {resample!r}")
+        threshold = as_float(ess_threshold, "ess_threshold")
+        if not 0 <= threshold <= 1:
+            raise ValueError(f"ess_threshold is a share of the particles, 0 to 1, not {threshold}")
+        if dt is not None:
+            dt = longest_step(dt, "path", model.discrete)
+        if not isinstance(jitter, bool):
+            jitter = jitter is not None and as_float(jitter, "jitter")
+            if not 0 <= jitter <= 1:
+                raise ValueError(f"jitter must be True, or a bandwidth from 0 to 1, not {jitter}")
+        if jitter and resample is None:
+            raise ValueError("jitter follows resampling, so it needs a resample method")
+        n = whole_number(n_particles, "n_particles")
+        return cls(n, dt, resample, threshold, checked_terms("record", record), scheme, jitter)
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    """A count, which may be written as a float such as 1e6."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 or value < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return int(value)  # type: ignore[call-overload]

@@ -1,0 +1,1 @@
+"""The law of the state given later data too."""

@@ -1,0 +1,137 @@
+"""Turns a model's terms into sums and passes, and finds a place for each value."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastcmv._compiler.binding import Bound, Example, bind
+from fastcmv._compiler.frame import Argument, Bundle, Shape, Slot
+from fastcmv._compiler.function import UserFunction
+from fastcmv._kernels.memory import room_for
+from fastcmv._measure.particles import Particles
+from fastcmv._measure.sums import Sums, SumsBuilder, SumsPass, run_sums_pass
+from fastcmv._measure.term import Pass, Term
+from fastcmv._numba.arrays import Integers, aligned_zeros
+from fastcmv._numba.structs import Struct
+
+T = TypeVar("T")
+P = TypeVar("P", bound=Pass)
+
+
+class Stage(Struct):
+    """What to compute of a cloud: sums during a sweep, and passes after it."""
+
+    sums: Sums
+    passes: list[Callable[[], None]]
+    probes: list[Callable[[Particles], None]]  # give the per-particle terms to another cloud
+
+
+class TermPlanner:
+    """What a term's ``build`` works with.
+
+    Memory is allocated once all the terms are built, so a pass reaches ``scope.values``,
+    ``particles.local`` and the workers through ``particles`` when it runs.
+    """
+
+    def __init__(self, particles: Particles, params: Bundle, example: Example) -> None:
+        self.particles, self._params, self.example = particles, params, example
+        self.measure: dict[str, Slot] = {}
+        self.bound: list[Bound] = []  # the functions of all the terms
+        self.label = ""  # of the term being built, for messages
+        self.shared: dict[Any, Any] = {}  # work that several terms can use, by a key of theirs
+        self.values = self.local_rows = self.scratch_rows = self.point_size = 0
+        self.work_per_particle = 1.0  # in plain particle-steps, for choosing the threads
+        self._fused = SumsBuilder(particles)
+        self._passes: list[Callable[[], None]] = []
+        self._probes: list[Callable[[Particles], None]] = []
+        self._doubles = particles.n * (2 * particles.components + 1)
+
+    def add_measure(self, terms: Mapping[str, Term]) -> None:
+        for name, term in terms.items():
+            self.measure[name] = self.add_term(f"measure[{name!r}]", term)
+
+    def add_term(self, label: str, term: Term) -> Slot:
+        self.label = label
+        return term.build(self)
+
+    def stage(self) -> Stage:
+        """All that has been added so far."""
+        self.need_scratch(self._fused.scratch_rows)
+        return Stage(sums=self._fused.finish(), passes=self._passes, probes=self._probes)
+
+    def sums_whole_state(self) -> bool:
+        return self._fused.reads_whole_state()
+
+    def bind(
+        self,
+        function: UserFunction,
+        out_shapes: Sequence[Shape] = (),
+        example: Example | None = None,
+        **others: Argument,
+    ) -> Bound:
+        """Compile a term's function. It may read the measure terms before it."""
+        available: dict[str, Argument] = {
+            "t": Slot("now"),
+            "x": Slot("x", self.particles.shape),
+            "m": Bundle.of(self.measure),
+            "p": self._params,
+        }
+        named = function.renamed(f"the function of {self.label}")
+        self.bound.append(bind(named, available | others, example or self.example, out_shapes))
+        return self.bound[-1]
+
+    def whole_cloud_terms(self) -> Bundle:
+        """The ``m`` of a function that belongs to no one particle."""
+        return Bundle.of({name: slot for name, slot in self.measure.items() if not slot.varies})
+
+    def once(self, key: Any, make: Callable[[], T]) -> T:
+        """Work that several terms can use: the first to ask for it makes it."""
+        if key not in self.shared:
+            self.shared[key] = make()
+        return self.shared[key]
+
+    def zeros(self, *shape: int, dtype: type = float) -> Any:
+        """Memory for a term, of 8 bytes an item. The run is refused if it all cannot fit."""
+        self._doubles += math.prod(shape)
+        with room_for(self._doubles, f"{self.label} with n_particles = {self.particles.n}"):
+            return aligned_zeros(*shape).view(dtype)
+
+    def label_codes(self) -> Integers:
+        """The label as compiled code can hold it."""
+        return np.array([*map(ord, self.label)], np.int64)
+
+    def schedule(self, kind: type[P], procedure: Any, **fields: Any) -> P:
+        """Add a pass that runs ``procedure(task)``, on a new task with these fields."""
+        task = kind(particles=self.particles, label=self.label_codes(), **fields)
+        self._passes.append(functools.partial(procedure, task))
+        if "probe" in fields:
+            self._probes.append(functools.partial(fields["probe"], task))
+        return task
+
+    def reserve(self, shape: Shape) -> Slot:
+        """Room for one value for the whole cloud."""
+        self.values += math.prod(shape)
+        return Slot("values", shape, self.values - math.prod(shape))
+
+    def reserve_local(self, shape: Shape) -> Slot:
+        """Room for a value for each particle."""
+        self.local_rows += math.prod(shape)
+        return Slot("local", shape, self.local_rows - math.prod(shape))
+
+    def need_scratch(self, rows: int) -> None:
+        self.scratch_rows = max(self.scratch_rows, rows)
+
+    @contextlib.contextmanager
+    def sums(self, function: Bound | None, weighted: bool) -> Iterator[SumsBuilder]:
+        """Where to add moments of ``function``: the sweep's own sums, if they can take them."""
+        if weighted and not (function and function.function.names("m")):
+            yield self._fused
+            return
+        own = SumsBuilder(self.particles, weighted)
+        yield own
+        self.need_scratch(own.scratch_rows)
+        self.schedule(SumsPass, run_sums_pass, sums=own.finish())

@@ -1,0 +1,107 @@
+"""Exact quantiles of the whole cloud: pooled histograms find each one's bits, eleven at a time."""
+
+import numpy as np
+
+from fastcmv._kernels.order.masses import TOTAL_MASS, mass_of, mass_per_weight
+from fastcmv._kernels.order.quantiles import ROUNDING, end_of_support
+from fastcmv._kernels.weights import ordered_bits
+from fastcmv._measure.binned.bandwidth import RulePass, silverman, sums_about
+from fastcmv._measure.columns import Columns, Weights
+from fastcmv._measure.order import QuantilePass
+from fastcmv._mpi.ranks import Ranks
+from fastcmv._numba.arrays import Floats, Integers
+from fastcmv._numba.jit import kernel
+from fastcmv._numba.threads import chunk_range, parallel_for
+
+DIGIT = 11
+SHIFTS = (53, 42, 31, 20, 9, 0)  # the last digit overlaps the one before it
+_CHUNK = 4096
+
+
+def rows_of(columns: Columns) -> Floats:
+    """The values of the columns. Python does not see those that are a view of the state."""
+    particles = columns.particles
+    return columns.values if columns.values.size else particles.states(copy=False).reshape(1, -1)
+
+
+@kernel
+def _tally(
+    part: int,
+    parts: int,
+    words: Integers,
+    weights: Floats,
+    factor: float,
+    lows: Integers,
+    shift: int,
+    masses: Integers,
+) -> None:
+    """For each of ``lows``, the mass in each of the stretches of 2^shift floats from there on."""
+    start, stop = chunk_range(part, parts, words.size)
+    for first in range(start, stop, _CHUNK):
+        for k in range(lows.size):
+            bins, low = masses[part, k], lows[k] >> shift
+            for i in range(first, min(first + _CHUNK, stop)):
+                digit = np.uint64((ordered_bits(words[np.uint64(i)]) >> shift) - low)
+                if digit < np.uint64(2**DIGIT):
+                    bins[digit] += mass_of(weights, factor, i)
+
+
+@kernel
+def _tally_all(
+    words: Integers, weights: Floats, factor: float, lows: Integers, shift: int, masses: Integers
+) -> None:
+    parallel_for(_tally, len(masses), (words, weights, factor, lows, shift, masses))
+
+
+def pooled_quantiles(ranks: Ranks, values: Floats, weights: Weights, levels: Floats) -> Floats:
+    unequal, found = weights.values[: 0 if weights.equal else None], np.empty(levels.size)
+    inner = (levels > 0) & (levels < 1)
+    if inner.any():
+        found[inner] = _select(ranks, values.view(np.int64), unequal, weights, levels[inner])
+    for level, sign in ((0, -1.0), (1, 1.0)):
+        if level in levels:
+            ends = ranks.stack(end_of_support(values, unequal, sign))
+            found[levels == level] = sign * (sign * ends).max()
+    return found
+
+
+def _select(
+    ranks: Ranks, words: Integers, unequal: Floats, weights: Weights, levels: Floats
+) -> Floats:
+    n, threads = weights.particles.whole, weights.particles.threads
+    factor = mass_per_weight(float(n)) if weights.equal else TOTAL_MASS
+    slack = ROUNDING + 2 * n / TOTAL_MASS  # as in one process
+    lows, each = np.full(levels.size, -(2**63)), np.arange(levels.size)
+    for shift in SHIFTS:
+        distinct, which = np.unique(lows, return_inverse=True)
+        masses = np.zeros((threads, distinct.size, 2**DIGIT), np.int64)
+        _tally_all(words, unequal, factor, distinct, shift, masses)
+        below = np.pad(ranks.add_up(masses.sum(0)).cumsum(1), [(0, 0), (1, 0)])[which]
+        if shift == SHIFTS[0]:
+            wanted = np.ceil(levels * (1 - slack) * below[0, -1]).clip(1).astype(np.int64)
+        digits = (below[:, 1:] < wanted[:, None]).sum(1)
+        wanted -= below[each, digits]
+        lows += digits << shift
+    return ordered_bits.py_func(lows).view(float)
+
+
+class PooledQuantiles:
+    def __init__(self, ranks: Ranks, task: QuantilePass) -> None:
+        self._ranks, self._task = ranks, task
+
+    def __call__(self) -> None:
+        task = self._task
+        for values, targets in zip(rows_of(task.columns), task.targets.T, strict=True):
+            found = pooled_quantiles(self._ranks, values, task.weights, task.levels)
+            task.particles.scope.values[targets] = found
+
+
+class PooledBandwidth:
+    def __init__(self, ranks: Ranks, task: RulePass) -> None:
+        self._ranks, self._task = ranks, task
+
+    def __call__(self) -> None:
+        task, (values,) = self._task, rows_of(self._task.given)
+        task.quartiles[:] = pooled_quantiles(self._ranks, values, task.weights, task.levels)
+        sums = self._ranks.stack(sums_about(values, task.weights.values, task.quartiles[1]))
+        silverman(task, *sums.sum(0))

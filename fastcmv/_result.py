@@ -1,0 +1,82 @@
+"""What a run gives back."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import fastcmv
+from fastcmv._cloud import Cloud
+from fastcmv._numba.arrays import Floats
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Result:
+    """A row for each time, conditioned on the data up to and including that time.
+
+    A row is taken before any resampling at its time, and ``final`` after it.
+    """
+
+    times: Floats
+    mean: Floats  # (rows,) for a scalar state, else (rows, d)
+    var: Floats
+    ess: Floats  # the effective sample size, 1 / Σ w²
+    resampled: NDArray[np.bool_]
+    log_mass: Floats  # of the unnormalised (Zakai) measure
+    log_likelihood: float  # the log-density of all the data so far
+    records: dict[str, Floats]
+    final: Cloud | None  # None in the partial result of a failed run
+    seed: int
+    index: Any = None  # the user's own labels for the times
+    columns: tuple[str, ...] | None = None  # and for the channels of the data
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def take(self, rows: Any) -> "Result":
+        """The same result with only these rows."""
+        names = ("times", "mean", "var", "ess", "resampled", "log_mass", "index")
+        columns = {name: all_ for name in names if (all_ := getattr(self, name)) is not None}
+        changes: dict[str, Any] = {name: column[rows] for name, column in columns.items()}
+        records = {name: column[rows] for name, column in self.records.items()}
+        return dataclasses.replace(self, records=records, **changes)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A table indexed by the user's own times. Components are ``mean_0``, ``mean_1``, ..."""
+        import pandas as pd
+
+        own = ("mean", "var", "ess", "resampled", "log_mass")
+        columns: dict[str, Any] = {}
+        for name, values in [*((name, getattr(self, name)) for name in own), *self.records.items()]:
+            for at in np.ndindex(values.shape[1:]):
+                label = "_".join([name, *map(str, at)])
+                while label in columns:
+                    label = f"record_{label}"
+                columns[label] = values[:, *at]
+        index = pd.Index(self.times, name="t") if self.index is None else self.index.copy()
+        return pd.DataFrame(columns, index=index)
+
+    def plot(self, *args: Any, **kwargs: Any) -> Any:
+        """The estimate with its band, and the truth or the data; see `plot.estimate`."""
+        return fastcmv.plot.estimate(self, *args, **kwargs)
+
+    def plot_ess(self, *args: Any, **kwargs: Any) -> Any:
+        """The effective sample size; see `plot.ess`."""
+        return fastcmv.plot.ess(self, *args, **kwargs)
+
+    def plot_density(self, *args: Any, **kwargs: Any) -> Any:
+        """The density over time, from recorded quantiles; see `plot.density`."""
+        return fastcmv.plot.density(self, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        if not len(self):
+            return "Result(no rows)"
+        mean = np.array2string(self.mean[-1], precision=6, threshold=6, edgeitems=2)
+        return (
+            f"Result({len(self)} rows to t = {self.times[-1]:.6g}, last mean {mean}, "
+            f"log-likelihood {self.log_likelihood:.6g}, least ESS {self.ess.min():.0f})"
+        )

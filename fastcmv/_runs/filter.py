@@ -1,0 +1,298 @@
+"""The filter: whole, or a piece of data at a time."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from fastcmv._cloud import Cloud
+from fastcmv._data.clock import Clock
+from fastcmv._data.inputs import Inputs
+from fastcmv._data.observations import Observations
+from fastcmv._data.schedule import Schedule, plan
+from fastcmv._engine.diagnosis import warn_of_collapse
+from fastcmv._engine.engine import Engine, Snapshot, require_pairing
+from fastcmv._engine.options import Options
+from fastcmv._engine.progress import Progress, check_progress
+from fastcmv._errors import ModelError
+from fastcmv._kernels.seeds import Stream, stream_key
+from fastcmv._measure.term import Term
+from fastcmv._model import Model
+from fastcmv._result import Result
+from fastcmv._runs import identity
+from fastcmv._runs.checkpoint import Checkpoint
+from fastcmv._runs.forecast import forecast_options, plan_forecast
+from fastcmv._runs.host import host_for
+
+
+class Filter:
+    """A weighted cloud that takes in observations as they come. The options are `run_filter`'s.
+
+    However the data is cut into pieces, the rows have the same bits.
+
+    >>> live = Filter(model, 100_000, seed=1)
+    >>> for piece in pieces:
+    ...     print(live.update(piece).mean[-1])
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        n_particles: int,
+        *,
+        dt: float | None = None,
+        seed: int | None = None,
+        resample: str | None = "systematic",
+        ess_threshold: float = 0.5,
+        record: Mapping[str, Term] | None = None,
+        scheme: str = "euler",
+        jitter: float | bool = False,
+        progress: Progress = "auto",
+        comm: Any = None,
+    ) -> None:
+        self._host = host_for(comm)
+        with self._host.together():
+            options = Options.checked(
+                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter
+            )
+            self._begin(model, options, self._host.settle_seed(seed), progress)
+            self._particles = self._host.draw(model, options.n_particles, self._key)
+
+    def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
+        check_progress(progress)
+        self._host.admit(model, options)
+        self._model, self._options, self._progress = model, options, self._host.progress(progress)
+        self._seed, self._key = seed, stream_key(seed, Stream.FILTER)
+        self._first_params = dict(model.params)
+        self._clock: Clock | None = None
+        self._engine: Engine | None = None
+        self._snapshot: Snapshot | None = None
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @property
+    def seed(self) -> int:
+        """The seed given, or the one that was drawn in its place."""
+        return self._seed
+
+    @property
+    def time(self) -> float | None:
+        """The time of the last row; None before the first update."""
+        return None if self._clock is None else self._clock.time
+
+    @property
+    def log_likelihood(self) -> float:
+        """The log-density of all the data so far."""
+        return self._kept().log_likelihood
+
+    @property
+    def cloud(self) -> Cloud:
+        """The particles now. Later updates leave the cloud that this returns as it is.
+
+        With ``comm`` it is this rank's `CloudShare`.
+        """
+        return self._host.cloud(self._kept())
+
+    def _kept(self) -> Snapshot:
+        self._snapshot = self._snapshot or Snapshot.of(self._particles, copy=True)
+        return self._snapshot
+
+    def update(self, observations: Observations, *, inputs: Any = None) -> Result:
+        """Take in the next piece of data, and return its rows, with the likelihood so far.
+
+        If this fails or is interrupted, the filter is as it was before the call.
+        """
+        before = None
+        try:
+            with self._host.together():
+                schedule, clock = self._plan(observations, inputs)
+                before = self._kept()
+                result, snapshot = self._run(schedule, clock, copy=True)
+        except BaseException:
+            if before is not None:
+                self._rewind(before)
+            raise
+        self._clock, self._snapshot = clock, snapshot
+        return result
+
+    def set_params(self, /, **params: Any) -> None:
+        """Use these values from the next update on. Nothing is compiled again."""
+        model = self._model.with_params(**params)
+        for name in params:
+            old, new = np.shape(self._model.params[name]), np.shape(model.params[name])
+            if old != new:
+                raise ModelError(f"params[{name!r}] must keep its shape {old}, but has {new}")
+        self._model = model
+        if self._engine is not None:
+            self._engine.set_params(model)
+
+    def forecast(
+        self,
+        times: Any,
+        *,
+        quantiles: Any = (0.05, 0.5, 0.95),
+        dt: float | None = None,
+        inputs: Any = None,
+    ) -> Result:
+        """The law of the state at later ``times``, given the data so far. The filter is unchanged.
+
+        ``records["quantiles"]`` has the ``quantiles``, unless that is None. The longest step is
+        ``dt``: by default the filter's own, or on a path without one the length of its last step.
+        """
+        with self._host.together():
+            if self._clock is None:
+                raise ValueError("a forecast starts from the last observation: call update first")
+            snapshot, model, host = self._kept(), self._model, self._host
+            options = forecast_options(model, self._options, snapshot, quantiles, dt)
+            schedule, clock = plan_forecast(model, options, self._clock, times, inputs)
+            host.agree_on(model, options, schedule)
+            particles = snapshot.particles(options.n_particles)
+            key = stream_key(self._seed, Stream.FORECAST)
+            engine = host.engine(model, particles, options, clock, key, self._seed)
+            engine.restore(snapshot)
+            engine.load(schedule)
+            engine.walk(self._progress)
+            return engine.result(host.cloud(engine.snapshot(copy=False)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. The file is replaced whole or not at all."""
+        options: dict[str, Any] = vars(self._options) | {"seed": self._seed}
+        records = list(options.pop("record"))
+        with self._host.together():
+            model, params = self._description(), dict(self._model.params)
+            state = self._clock, self._kept()
+            self._host.write(
+                path, Checkpoint(options, records, model, self._first_params, params, *state)
+            )
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        model: Model,
+        *,
+        record: Mapping[str, Term] | None = None,
+        progress: Progress = "auto",
+        comm: Any = None,
+    ) -> Self:
+        """Go on from a checkpoint, with the same bits as if never stopped.
+
+        A file holds no code, so give the same ``model``, and any ``record`` again. Parameters that
+        `set_params` changed come back as they were when saved. The ranks of ``comm`` need not
+        be as many as those that saved.
+        """
+        live = cls.__new__(cls)
+        live._host = host_for(comm)
+        with live._host.together():
+            saved = live._host.read(path)
+            seed = saved.options.pop("seed")
+            options = Options.checked(model, **saved.options, record=record)
+            live._begin(model, options, seed, progress)
+            live._resume(saved, path)
+            if record is None and saved.records:
+                message = f"give record= again to go on recording {saved.records}"
+                warnings.warn(message, stacklevel=2)
+        return live
+
+    def _resume(self, saved: Checkpoint, path: str | os.PathLike[str]) -> None:
+        model = self._model
+        identity.require_same(saved.model, identity.describe(model, ()), path)
+        identity.require_params(model.params, [saved.params, saved.first_params], path)
+        self._model, self._first_params = model.with_params(**saved.params), saved.first_params
+        self._rewind(saved.snapshot)
+        self._clock, self._snapshot = saved.clock, saved.snapshot
+        if saved.clock is not None:
+            self._engine = self._build(saved.clock)
+            identity.require_same(saved.model, self._description(), path)
+            self._engine.restore(saved.snapshot)
+
+    def _description(self) -> dict[str, Any]:
+        return identity.describe(
+            self._model, self._engine.builder.functions() if self._engine else ()
+        )
+
+    def _plan(self, observations: Observations, inputs: Any) -> tuple[Schedule, Clock]:
+        if self._clock is None and isinstance(observations, Observations):
+            require_pairing(self._model, observations)
+        dt, discrete = self._options.dt, self._model.discrete
+        return plan(observations, self._clock, dt=dt, discrete=discrete, inputs=Inputs.of(inputs))
+
+    def _run(self, schedule: Schedule, clock: Clock, *, copy: bool) -> tuple[Result, Snapshot]:
+        self._host.agree_on(self._model, self._options, schedule)
+        engine = self._engine = self._engine or self._build(clock)
+        engine.load(schedule)
+        engine.walk(self._progress)
+        snapshot = engine.snapshot(copy=copy)
+        result = engine.result(self._host.cloud(snapshot))
+        warn_of_collapse(result, self._options.n_particles, self._options.resample is not None)
+        return result, snapshot
+
+    def _build(self, clock: Clock) -> Engine:
+        return self._host.engine(
+            self._model, self._particles, self._options, clock, self._key, self._seed
+        )
+
+    def _rewind(self, snapshot: Snapshot) -> None:
+        if self._clock is None or self._engine is None:  # the next data may be of another kind
+            self._particles, self._engine = snapshot.particles(self._options.n_particles), None
+        else:
+            self._engine.restore(snapshot)
+
+    def __repr__(self) -> str:
+        where = "no data yet" if self._clock is None else f"t = {self._clock.time:.6g}"
+        return f"Filter({self._options.n_particles} particles, {where})"
+
+
+def run_filter(
+    model: Model,
+    observations: Observations,
+    n_particles: int,
+    *,
+    dt: float | None = None,
+    seed: int | None = None,
+    resample: str | None = "systematic",
+    ess_threshold: float = 0.5,
+    record: Mapping[str, Term] | None = None,
+    scheme: str = "euler",
+    jitter: float | bool = False,
+    inputs: Any = None,
+    progress: Progress = "auto",
+    comm: Any = None,
+) -> Result:
+    """The law of the state given the data, at each of ``observations.times``.
+
+    Args:
+        dt: the longest step. Samples need it (``math.inf`` for exact moves); on a path the default
+            is one step a gap.
+        seed: one seed gives the same bits on any number of threads. None draws one, which is then
+            ``result.seed``.
+        resample: "systematic", "stratified", "multinomial", "residual", or None for never.
+        ess_threshold: resample when the effective sample size falls below this share of N.
+        record: names to terms, whose values at each time go to ``result.records``.
+        scheme: how a path is weighed: "euler", "picard", "trapezoid", "order1.5" or "order2".
+        jitter: for nearly deterministic dynamics, spread the copies that resampling makes. True
+            adapts to the weights; a bandwidth from 0 to 1 keeps the mean and covariance.
+        inputs: controls and covariates, which the model's functions read as ``c``.
+        progress: "auto" shows a bar on long runs at a terminal or in a notebook.
+        comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and
+            as ``result.final`` its own `CloudShare`.
+    """
+    live = Filter(
+        model,
+        n_particles,
+        dt=dt,
+        seed=seed,
+        resample=resample,
+        ess_threshold=ess_threshold,
+        record=record,
+        scheme=scheme,
+        jitter=jitter,
+        progress=progress,
+        comm=comm,
+    )
+    with live._host.together():
+        return live._run(*live._plan(observations, inputs), copy=False)[0]

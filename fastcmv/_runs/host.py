@@ -1,0 +1,69 @@
+"""Where a filter's particles live: in this process, or on the ranks of an MPI communicator."""
+
+import contextlib
+import os
+from typing import Any
+
+from fastcmv._cloud import Cloud
+from fastcmv._data.clock import Clock
+from fastcmv._data.schedule import Schedule
+from fastcmv._engine.cloud import draw_particles
+from fastcmv._engine.engine import Engine, Snapshot
+from fastcmv._engine.options import Options
+from fastcmv._engine.progress import Progress
+from fastcmv._kernels.seeds import settle_seed
+from fastcmv._measure.particles import Particles
+from fastcmv._model import Model
+from fastcmv._runs import checkpoint
+from fastcmv._runs.checkpoint import Checkpoint
+
+
+class Host:
+    """One process, which holds the whole cloud."""
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """A block that fails on every process or on none."""
+        return contextlib.nullcontext()
+
+    def agree_on(self, model: Model, options: Options, schedule: Schedule) -> None:
+        """Refuse a walk that differs between the processes."""
+
+    def admit(self, model: Model, options: Options) -> None:
+        """Take on a filter, or refuse one that cannot run here."""
+
+    def settle_seed(self, seed: int | None) -> int:
+        return settle_seed(seed)
+
+    def progress(self, wanted: Progress) -> Progress:
+        return wanted
+
+    def draw(self, model: Model, n: int, key: int) -> Particles:
+        return draw_particles(model, n, key)
+
+    def engine(
+        self,
+        model: Model,
+        particles: Particles,
+        options: Options,
+        clock: Clock,
+        key: int,
+        seed: int,
+    ) -> Engine:
+        return Engine.of(model, particles, options, clock, key, seed)
+
+    def cloud(self, snapshot: Snapshot) -> Cloud:
+        return snapshot.cloud()
+
+    def write(self, path: str | os.PathLike[str], saved: Checkpoint) -> None:
+        checkpoint.write(path, saved)
+
+    def read(self, path: str | os.PathLike[str]) -> Checkpoint:
+        return checkpoint.read(path)
+
+
+def host_for(comm: Any) -> Host:
+    if comm is None:
+        return Host()
+    from fastcmv._mpi.host import RankHost  # here, since importing mpi4py starts MPI
+
+    return RankHost(comm)

@@ -1,0 +1,112 @@
+"""Read the runs that `run_many` is given, and group those that can share work."""
+
+import contextlib
+import dataclasses
+import inspect
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fastcmv._engine.options import Options
+from fastcmv._errors import FilterError
+from fastcmv._kernels.seeds import settle_seed
+from fastcmv._model import Model
+from fastcmv._runs.filter import run_filter
+
+_PARAMETERS = {k: v for k, v in inspect.signature(run_filter).parameters.items() if k != "comm"}
+_DEFAULTS = {name: each.default for name, each in _PARAMETERS.items() if each.default != each.empty}
+_POSITIONAL = tuple(name for name in _PARAMETERS if name not in _DEFAULTS)
+_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+_options_of = operator.itemgetter(*_OPTIONS)
+
+
+class Request(NamedTuple):
+    number: int
+    model: Model
+    seed: int
+
+
+class Group(NamedTuple):
+    """Runs that differ only in their seeds and in the values of their parameters."""
+
+    structure: Any  # equal for groups that differ only in their data
+    options: Options
+    arguments: dict[str, Any]  # of the first run
+    requests: list[Request]
+
+
+def name_the_run(error: BaseException, number: int) -> None:
+    if isinstance(error, ValueError | FilterError):
+        error.args = (f"runs[{number}]: {error}",)
+    elif isinstance(error, Exception):
+        error.add_note(f"in runs[{number}]")
+
+
+@contextlib.contextmanager
+def naming_the_run(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        name_the_run(error, number)
+        raise
+
+
+def read_groups(runs: Iterable[Any]) -> list[Group]:
+    """All the runs, checked. Groups of one structure are neighbours."""
+    if isinstance(runs, Mapping | str) or not isinstance(runs, Iterable):
+        raise ValueError(f"runs must be a list of dicts or tuples, not a {type(runs).__name__}")
+    structures: dict[Any, tuple[Options, dict[Any, Group]]] = {}
+    for number, run in enumerate(runs):
+        try:
+            given = _arguments(run)
+            structure = _structure(given)
+            if structure not in structures:
+                named = {name: given[name] for name in _OPTIONS}
+                structures[structure] = Options.checked(given["model"], **named), {}
+            options, groups = structures[structure]
+            data = id(given["observations"]), id(given["inputs"])
+            if data not in groups:  # a group keeps alive all that its keys identify
+                groups[data] = Group(structure, options, given, [])
+            groups[data].requests.append(
+                Request(number, given["model"], settle_seed(given["seed"]))
+            )
+        except ValueError as error:
+            name_the_run(error, number)
+            raise
+    return [group for _, groups in structures.values() for group in groups.values()]
+
+
+def _arguments(run: Any) -> dict[str, Any]:
+    if isinstance(run, tuple | list):
+        *first, named = run if run and isinstance(run[-1], Mapping) else (*run, {})
+        if len(first) > len(_POSITIONAL) or any(
+            name in named for name in _POSITIONAL[: len(first)]
+        ):
+            raise ValueError(f"a tuple is ({', '.join(_POSITIONAL)}) and a dict of other options")
+        run = dict(zip(_POSITIONAL, first, strict=False), **named)
+    elif not isinstance(run, dict | Mapping):
+        raise ValueError(
+            f"a run must be a dict or a tuple of run_filter's arguments, not a {type(run).__name__}"
+        )
+    given = {**_DEFAULTS, **run}
+    if given.keys() != _PARAMETERS.keys():
+        if unknown := [name for name in given if name not in _PARAMETERS]:
+            raise ValueError(f"{unknown[0]!r} is not one of {', '.join(_PARAMETERS)}")
+        raise ValueError(f"{next(name for name in _POSITIONAL if name not in given)} is missing")
+    return given
+
+
+def _structure(given: dict[str, Any]) -> Any:
+    """What an engine is built for. `Model.with_params` keeps the very same ``parts``."""
+    model = given["model"]
+    if not isinstance(model, Model):
+        return None
+    shapes = [value.shape if type(value) is not float else () for value in model.params.values()]
+    return id(model.parts), *shapes, *map(_as_key, _options_of(given))
+
+
+def _as_key(option: Any) -> Any:
+    kind = type(option)
+    if hasattr(option, "items"):
+        return tuple((name, id(term)) for name, term in option.items())
+    return (kind, option) if kind.__hash__ is not None and kind is not tuple else id(option)

@@ -1,0 +1,171 @@
+"""Events in the order given, and the same in time order inside their window."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fastcmv._data.dates import Calendar
+from fastcmv._data.numbers import as_floats, is_pandas, read_only
+from fastcmv._data.times import Times, read_t0
+from fastcmv._numba.arrays import Floats, Integers
+from fastcmv.clusters._catalogues import read_catalogue
+
+_ROWS_SHOWN = 10
+
+
+class Events:
+    """Times and marks, in any order.
+
+    Args:
+        times: numbers or dates. Dates are counted in ``time_unit`` from the first event.
+        marks: a number, a point or a label for each event. By default all are 0.
+        labels: the finite set that the marks come from; a model sees a label's position in it.
+            For text the default is the sorted labels, and for a categorical its categories.
+    """
+
+    def __init__(
+        self,
+        times: Any,
+        marks: Any = None,
+        *,
+        labels: Sequence[Any] | None = None,
+        time_unit: Any = None,
+    ) -> None:
+        empty = hasattr(times, "__len__") and getattr(times, "shape", None) != () and not len(times)
+        column = Times(np.zeros(0)) if empty else Times.of(times, "times")
+        self.dates, self._calendar = None, None
+        if column.numbers is None:
+            self.dates = column.labels
+            self._calendar = Calendar.of(self.dates[[self.dates.argmin()]], time_unit)
+        self.times = read_only(column.on(self._calendar, "times"))
+        self.labels = _labels_of(marks) if labels is None else tuple(labels)
+        if marks is None:
+            marks = np.zeros(len(self))
+        elif self.labels is not None:
+            marks = _positions(marks, self.labels)
+        self.marks = read_only(as_floats(marks, "marks").copy())
+        self._check_marks()
+        self.index = times.index if is_pandas(times, "Series") else None
+        self.geographic = False
+
+    @classmethod
+    def from_dataframe(
+        cls,
+        frame: Any,
+        *,
+        time: Any = None,
+        marks: Any = None,
+        labels: Sequence[Any] | None = None,
+        time_unit: Any = "1D",
+    ) -> Self:
+        """Events from a catalogue, whose marks are latitude and longitude by default.
+
+        ``time`` names a column and ``marks`` one or a list, in any letter case. Times may be
+        ISO 8601 text, which is UTC unless it says otherwise.
+        """
+        events = cls(*read_catalogue(frame, time, marks), labels=labels, time_unit=time_unit)
+        events.geographic = marks is None
+        return events
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __repr__(self) -> str:
+        return f"Events({len(self)} events, marks of shape {self.marks.shape[1:]})"
+
+    def time_of(self, moment: Any, name: str = "moment") -> float:
+        """A number, a date or a date as text, on the scale of ``times``."""
+        try:
+            return float(read_t0(moment, self.dates).on(self._calendar, name)[0])
+        except ValueError as error:
+            raise ValueError(str(error).replace("t0", name)) from None
+
+    def _check_marks(self) -> None:
+        shape = self.marks.shape
+        if len(shape) not in (1, 2) or shape[0] != len(self) or 0 in shape[1:]:
+            raise ValueError(
+                f"marks must have one number or one row for each of the {len(self)} times, but "
+                f"has shape {shape}"
+            )
+        if (missing := ~np.isfinite(as_rows(self.marks)).all(axis=1)).any():
+            raise ValueError(
+                f"marks are missing or infinite in {name_rows(np.flatnonzero(missing))}; give "
+                "them, or drop the rows (dropna)"
+            )
+
+
+class Window(NamedTuple):
+    """The time observed, and the rows of its events in time order."""
+
+    events: Events
+    order: Integers
+    start: float
+    end: float
+
+    @classmethod
+    def of(cls, events: Any, t_start: Any, t_end: Any) -> Self:
+        if not isinstance(events, Events):
+            raise ValueError(
+                f"events must be an fc.clusters.Events, not a {type(events).__name__}; see "
+                "Events.from_dataframe"
+            )
+        times = events.times
+        start = 0.0 if t_start is None else events.time_of(t_start, "t_start")
+        end = float(times.max(initial=start)) if t_end is None else events.time_of(t_end, "t_end")
+        if end < start:
+            raise ValueError(f"t_end, {end}, is before t_start, {start}")
+        for outside, side in ((times < start, "before t_start"), (times > end, "after t_end")):
+            if outside.any():
+                raise ValueError(
+                    f"events has times {side} in {name_rows(np.flatnonzero(outside))}; widen the "
+                    f"window from {start} to {end}, or drop the rows"
+                )
+        # The marks break ties, so that the order of the rows cannot change the answer.
+        return cls(events, np.lexsort([*as_rows(events.marks).T[::-1], times]), start, end)
+
+    @property
+    def times(self) -> Floats:
+        return self.events.times[self.order]
+
+    def as_given(self, values: Any) -> Any:
+        """Values in time order, put back in the order of the rows."""
+        result = np.empty_like(values)
+        result[self.order] = values
+        return result
+
+
+def as_rows(marks: Floats) -> Floats:
+    return marks if marks.ndim == 2 else marks[:, None]
+
+
+def name_rows(rows: Integers) -> str:
+    shown = ", ".join(map(str, np.sort(rows)[:_ROWS_SHOWN]))
+    more = f" and {len(rows) - _ROWS_SHOWN} more" if len(rows) > _ROWS_SHOWN else ""
+    return f"row{'s' * (len(rows) > 1)} {shown}{more}"
+
+
+def _labels_of(marks: Any) -> tuple[Any, ...] | None:
+    if hasattr(dtype := getattr(marks, "dtype", None), "categories"):
+        return tuple(dtype.categories)  # type: ignore[union-attr]
+    if getattr(dtype, "kind", "O") in "fiub" or not np.iterable(marks):
+        return None
+    if getattr(marks, "ndim", 1) != 1 or isinstance(marks, str):
+        return None
+    if any(isinstance(mark, numbers.Real) and mark == mark for mark in marks):
+        return None  # text among numbers is a fault in the data, and no set of labels
+    return tuple(sorted({str(mark) for mark in marks if isinstance(mark, str)})) or None
+
+
+def _positions(marks: Any, labels: tuple[Any, ...]) -> Floats:
+    position = {label: float(i) for i, label in enumerate(labels)}
+    if len(position) < len(labels):
+        raise ValueError(f"labels must differ from each other, but are {labels}")
+    found = np.array([position.get(mark, np.nan) if mark.__hash__ else np.nan for mark in marks])
+    if (unknown := np.flatnonzero(np.isnan(found))).size:
+        raise ValueError(
+            f"marks are missing, or not among the labels {labels!r:.200}, in "
+            f"{name_rows(unknown)}; correct them, or drop the rows"
+        )
+    return found

@@ -1,0 +1,172 @@
+"""The Wasserstein distance from a cloud to a SciPy distribution."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastcmv._numba.arrays import Floats
+from fastcmv.kernels._checks import LARGEST, check_range, vector, weights_for
+from fastcmv.kernels._distances import wasserstein_1d
+from fastcmv.kernels._quadrature import Curve, integrate_between, lower_tail
+
+_MAX_ATOMS = 2**24  # of a discrete law
+_LONG_TAIL = 2**12  # atoms, beyond which a tail past the cloud is settled through the mean
+_NEGLIGIBLE = 1e-15  # the probability of a discrete tail that is lumped on its first atom
+
+
+class _Law(NamedTuple):
+    cdf: Curve
+    sf: Curve
+    ppf: Curve
+    isf: Curve
+
+    def mirrored(self) -> "_Law":
+        """The law of -X."""
+        cdf, sf, ppf, isf = self
+        return _Law(lambda x: sf(-x), lambda x: cdf(-x), lambda p: -isf(p), lambda p: -ppf(p))
+
+
+def wasserstein_to_distribution(
+    values: ArrayLike, distribution: Any, weights: ArrayLike | None = None
+) -> float:
+    """W1 = ∫ |F - G| dx from a weighted cloud to a distribution on the line. Python only.
+
+    ``distribution`` is continuous or discrete, and frozen (``scipy.stats.norm(0, 2)``) or of the
+    newer kind (``scipy.stats.Normal(mu=0, sigma=2)``). One without a mean is infinitely far away.
+    """
+    x = vector(values, "values")
+    check_range(x, "values", -LARGEST, LARGEST, "it must be finite")
+    w = weights_for(x.size, weights, "weights")
+    with np.errstate(all="ignore"):  # distribution functions overflow harmlessly far out
+        law, median = _read(distribution)
+        family = getattr(distribution, "dist", distribution)
+        if getattr(family, "name", None) == "vonmises":  # its cdf climbs by 1 with every turn
+            raise ValueError("distribution is on the circle: use scipy.stats.vonmises_line")
+        if hasattr(family, "xk"):  # a table of values
+            atoms = family.xk + shift_of(distribution)
+            return wasserstein_1d(x, atoms, w if w.size else None, family.pk)
+        if _is_discrete(distribution, median):
+            return _to_lattice(x, w, distribution, median)
+        return _to_continuous(x, w, law, median)
+
+
+def _read(distribution: Any) -> tuple[_Law, float]:
+    names = ("cdf", "ccdf", "icdf", "iccdf") if hasattr(distribution, "icdf") else _Law._fields
+    try:
+        law = _Law(*(getattr(distribution, name) for name in names))
+        median = law.ppf(0.5)
+    except (AttributeError, TypeError) as error:
+        raise ValueError(
+            "distribution must be a SciPy distribution on the line with its parameters given, "
+            f"such as scipy.stats.gamma(2): {error}"
+        ) from None
+    if np.ndim(median) or not np.isfinite(median):
+        raise ValueError(f"distribution has the median {median}: give it valid, scalar parameters")
+    return law, float(median)
+
+
+def _is_discrete(distribution: Any, median: float) -> bool:
+    if not (hasattr(distribution, "pmf") and hasattr(distribution, "pdf")):
+        return hasattr(distribution, "pmf")
+    # The newer kind has both, but the pmf of a transformed continuous law recurses without end.
+    around = distribution.pdf(median + np.array([-0.5, 0.0, 0.5]))
+    return np.array_equal(around, [0.0, math.inf, 0.0]) and distribution.pmf(median) > 0
+
+
+def shift_of(distribution: Any) -> Any:
+    """The ``loc`` of a frozen discrete distribution."""
+    if not hasattr(distribution, "dist"):
+        return 0.0
+    return distribution.kwds.get("loc", (*distribution.args, 0.0)[distribution.dist.numargs])
+
+
+def unshifted(distribution: Any) -> Any:
+    """A frozen discrete distribution without its ``loc``."""
+    shapes = {name: value for name, value in distribution.kwds.items() if name != "loc"}
+    return distribution.dist(*distribution.args[: distribution.dist.numargs], **shapes)
+
+
+def _to_lattice(x: Floats, w: Floats, distribution: Any, median: float) -> float:
+    """The law becomes a cloud, with each tail lumped on an end atom."""
+    if shift := shift_of(distribution):  # k + 0.1 - 0.1 need not be whole, and would have no mass
+        distribution, x, median = unshifted(distribution), x - shift, round(median - shift)
+    law, _ = _read(distribution)
+    low = median - _reach(lambda k: law.cdf(median - k), math.inf)
+    high = median + _reach(lambda k: law.sf(median + k), max(x.max() - median, _LONG_TAIL))
+    atoms = np.arange(low, high + 1)
+    masses, beyond = distribution.pmf(atoms), max(law.sf(high), 0.0)
+    masses[-1] += beyond
+    distance = wasserstein_1d(x, atoms, w if w.size else None, masses)
+    if beyond > _NEGLIGIBLE:  # the cloud lies below the lump, so the rest adds E (X - high)+
+        distance += distribution.mean() - median - masses @ (atoms - median)
+    return math.inf if math.isnan(distance) else float(distance)
+
+
+def _reach(tail: Curve, enough: float) -> int:
+    steps = 1
+    while tail(steps) > _NEGLIGIBLE and steps < enough:
+        steps *= 2
+        if steps > _MAX_ATOMS:
+            raise ValueError(
+                f"distribution spreads over more than {_MAX_ATOMS} whole numbers to one side: "
+                "use a continuous approximation, or wasserstein_1d with a sample of it"
+            )
+    return steps
+
+
+def _to_continuous(x: Floats, w: Floats, law: _Law, median: float) -> float:
+    """Each side of the median is counted from its own end, so both tails keep their digits."""
+    if w.size:
+        order = np.argsort(x)
+        x, w = x[order], w[order] / w.sum()
+        rising, falling = np.cumsum(w), np.cumsum(w[::-1])
+    else:
+        x = np.sort(x)
+        rising = falling = np.arange(1, x.size + 1) / x.size
+    width = max(float(law.isf(0.25) - law.ppf(0.25)), math.ulp(median))
+    lower = _below_median(x, rising, law, median, width)
+    return lower + _below_median(-x[::-1], falling, law.mirrored(), -median, width)
+
+
+def _below_median(x: Floats, reached: Floats, law: _Law, median: float, width: float) -> float:
+    """Between cuts F - G keeps its sign, so F and G can be integrated apart."""
+    tail, rest = lower_tail(law.cdf, median, width)
+    count = np.searchsorted(x, median)
+    knots = np.concatenate([[min(tail[-1], x[0])], x[:count], [median]])
+    levels = np.concatenate([[0.0], reached[:count]])  # F, from each knot to the next
+    cuts = np.unique(np.concatenate([knots[[0, -1]], tail, _sign_changes(knots, levels, law)]))
+
+    steps = np.searchsorted(knots[1:-1], cuts, "right")
+    up_to_knot = np.concatenate([[0.0], np.cumsum(levels * np.diff(knots))])
+    cloud_areas = np.diff(up_to_knot[steps] + levels[steps] * (cuts - knots[steps]))
+    return float(np.abs(cloud_areas - integrate_between(law.cdf, cuts, width)).sum() + rest)
+
+
+def _sign_changes(knots: Floats, levels: Floats, law: _Law) -> Floats:
+    """Points that include every change of sign of F - G.
+
+    Both functions rise, so the ends of a run of steps can show that it holds no change. Halving
+    the other runs evaluates G at about √N of the N knots, if the cloud is a sample of the law.
+    """
+    first, last = np.array([0]), np.array([levels.size])
+    low, high = law.cdf(knots[first]), law.cdf(knots[last])
+    points, starts, signs = [], [], []
+    while first.size:
+        sign = (levels[first] >= high).astype(int) - (levels[last - 1] <= low)
+        crossed = (sign == 0) & (last - first == 1)
+        halved = (sign == 0) & ~crossed
+        starts.append(first[~halved])
+        signs.append(sign[~halved])
+        # G cannot cross the level 0, at which a Mixture's quantile is NaN in SciPy 1.15.
+        if (step := first[crossed & (levels[first] > 0)]).size:
+            points.append(np.clip(law.ppf(levels[step]), knots[step], knots[step + 1]))
+        middle = (first + last)[halved] // 2
+        height = law.cdf(knots[middle])
+        first, last = np.append(first[halved], middle), np.append(middle, last[halved])
+        low, high = np.append(low[halved], height), np.append(height, high[halved])
+    start, sign = np.concatenate(starts), np.concatenate(signs)
+    start, sign = np.sort(start), sign[np.argsort(start)]
+    turns = (sign == 0) | (sign != np.roll(sign, 1))
+    return np.concatenate([knots[start[turns]], *points])
