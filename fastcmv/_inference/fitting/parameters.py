@@ -1,13 +1,34 @@
-"""The free parameters as one vector, and the box that it lies in."""
+"""The parameters to estimate: as one vector, the box that it lies in, and their estimates."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
+
+AnyModel = TypeVar("AnyModel")
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Estimate(Generic[AnyModel]):
+    """What every fit by maximum likelihood gives, of a filter's model or of a cluster model."""
+
+    params: dict[str, Any]  # the estimates, by name
+    model: AnyModel  # with those values
+    log_likelihood: float  # at the estimates
+    at_bound: dict[str, str]  # "lower" or "upper", for each number that a bound holds back
+    converged: bool
+    runs: int  # evaluations of the likelihood
+
+
+def name_bounds(labels: Iterable[str], sides: Iterable[float]) -> dict[str, str]:
+    """`Estimate.at_bound`. A side is negative on a lower bound, positive on an upper, else 0."""
+    pairs = zip(labels, sides, strict=True)
+    return {label: "lower" if side < 0 else "upper" for label, side in pairs if side}
 
 
 class Free:
@@ -34,10 +55,12 @@ class Free:
 
     def split(self, vectors: Floats) -> dict[str, Any]:
         """The last axis by name, each in its parameter's shape."""
-        values, first = {}, 0
+        values = {}
+        first = 0
         for name, shape in self.shapes.items():
-            part = vectors[..., first : (first := first + math.prod(shape))]
-            part = part.reshape((*vectors.shape[:-1], *shape))
+            stop = first + math.prod(shape)
+            part = vectors[..., first:stop].reshape((*vectors.shape[:-1], *shape))
+            first = stop
             values[name] = part.copy() if part.ndim else part.item()
         return values
 
@@ -58,15 +81,19 @@ class Box:
                     f"the model's {label} = {value} is the start, but lies outside its {argument}, "
                     f"({low}, {high}); choose another with model.with_params"
                 )
-        self.lower, self.upper = lower, upper
-        self._below, self._above = np.isfinite(lower), np.isfinite(upper)
-        self._both, self._none = self._below & self._above, ~(self._below | self._above)
+        self.lower = lower
+        self.upper = upper
+        self._below = np.isfinite(lower)
+        self._above = np.isfinite(upper)
+        self._both = self._below & self._above
+        self._none = ~(self._below | self._above)
         self.size = np.where(free.start == 0, 1.0, np.abs(free.start))
+        # A start on a bound has an infinite coordinate, so it moves a little way in.
         margin = 0.1 * np.minimum(self.size, upper - lower)
         self.start = free.start + margin * (free.start == lower) - margin * (free.start == upper)
 
     def first_guess(self) -> tuple[Floats, Floats]:
-        """The start in the unbounded coordinates, and steps that are bold but not absurd."""
+        """The start in the unbounded coordinates, and steps of about the start's own size."""
         gaps = np.where(
             [self._below, self._above], [self.start - self.lower, self.upper - self.start], 1
         )
@@ -76,7 +103,8 @@ class Box:
     def point(self, u: Floats) -> Floats:
         """The parameters at the unbounded coordinates ``u``, which may have leading axes."""
         with np.errstate(all="ignore"):
-            grown, width = np.exp(u), self.upper - self.lower
+            grown = np.exp(u)
+            width = self.upper - self.lower
             x = np.where(self._below, self.lower + grown, self.upper - 1 / grown)
             x = np.where(self._both, self.lower + width / (1 + 1 / grown), x)
             return np.where(self._none, self.size * np.sinh(u), x).clip(self.lower, self.upper)
