@@ -1,6 +1,7 @@
-"""The conditional linear-Gaussian model, whose filter is a Kalman recursion."""
+"""The models whose exact filter comes from Kalman's recursion."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,8 +11,11 @@ from fastcmv._errors import ModelError
 from fastcmv._measure.moments import Mean
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
+from fastcmv.models._ready import ReadyModel, require_correlation
 
 _MATRICES = ("a", "abar", "s1", "s2", "c", "cbar", "p0")
+# For these a vector is the diagonal. For the others it could as well be one row or one column.
+_SQUARE = ("a", "abar", "s1", "p0")
 
 
 class Exact(NamedTuple):
@@ -23,13 +27,23 @@ class Exact(NamedTuple):
     log_likelihood: float
 
 
-def _affine(own: Floats, x: Floats, shared: Floats, mean: Floats, out: Floats) -> None:
-    for i in range(len(out)):
-        for j in range(len(x)):
-            out[i] += own[i, j] * x[j] + shared[i, j] * mean[j]
+def _scalar_drift(x: float, m: Any, p: Any) -> float:
+    return p.a * x + p.abar * m.mean
 
 
-def _initial(rng: Any, n: int, p: Any) -> Floats:
+def _scalar_sensor(x: float, m: Any, p: Any) -> float:
+    return p.c * x + p.cbar * m.mean
+
+
+def _vector_drift(x: Floats, m: Any, p: Any) -> Floats:
+    return p.a @ x + p.abar @ m.mean
+
+
+def _vector_sensor(x: Floats, m: Any, p: Any) -> Floats:
+    return p.c @ x + p.cbar @ m.mean
+
+
+def _gaussian_start(rng: Any, n: int, p: Any) -> Floats:
     if np.ndim(p.m0):
         return rng.multivariate_normal(p.m0, p.p0, n, check_valid="raise")
     return rng.normal(p.m0, np.sqrt(p.p0), n) if p.p0 else np.full(n, p.m0)
@@ -39,7 +53,8 @@ class LinearGaussian(Model):
     """dX = (a X + abar m) dt + s1 dW + s2 dB, seen through dY = (c X + cbar m) dt + dB.
 
     m is the filter's mean, and X starts from N(m0, p0). If ``m0`` is a vector, the others are
-    matrices, and a number stands for that multiple of the identity.
+    matrices, and a number stands for that multiple of the identity. For ``a``, ``abar``, ``s1`` and
+    ``p0``, a vector is the diagonal.
     """
 
     def __init__(
@@ -55,59 +70,161 @@ class LinearGaussian(Model):
         p0: Any = 0.0,
     ) -> None:
         params = dict(zip(_MATRICES, (a, abar, s1, s2, c, cbar, p0), strict=True), m0=m0)
-        vector = np.ndim(m0) > 0
         matrices = _as_matrices(params)
         super().__init__(
-            drift=(lambda x, m, p, out: _affine(p.a, x, p.abar, m.mean, out))
-            if vector
-            else (lambda x, m, p: p.a * x + p.abar * m.mean),
+            drift=_vector_drift if np.ndim(m0) else _scalar_drift,
             diffusion=lambda p: p.s1,
             common_diffusion=lambda p: p.s2,
-            sensor=(lambda x, m, p, out: _affine(p.c, x, p.cbar, m.mean, out))
-            if vector
-            else (lambda x, m, p: p.c * x + p.cbar * m.mean),
-            initial=_initial,
+            sensor=_vector_sensor if np.ndim(m0) else _scalar_sensor,
+            initial=_gaussian_start,
             measure={"mean": Mean()},
-            params=matrices if vector else params,
+            params=matrices if np.ndim(m0) else params,
         )
+
+    def with_params(self, /, **params: Any) -> Self:
+        """A model with other values for some parameters, read as the constructor reads them."""
+        model = super().with_params(**params)
+        shape = np.shape(self.params["m0"])
+        if np.shape(model.params["m0"]) != shape:
+            raise ModelError(f"m0 must keep its shape {shape}; build a new model for another")
+        matrices = _as_matrices(model.params)
+        return super().with_params(**matrices) if shape else model
 
     def exact(self, observations: Observations) -> Exact:
         """The filter of the Euler scheme with one step a gap: what N = ∞ would give."""
-        return kalman(dict(self.params), observations)
+        return _kalman(self.params, observations)
 
 
-def _as_matrices(params: dict[str, Any]) -> dict[str, Floats]:
+class SystemicRisk(ReadyModel):
+    """A bank's log-reserves: dX = rate (m - X) dt + sigma (√(1 - rho²) dW + rho dB), from x0.
+
+    The observations are the common shock B itself, and m is the mean given it. The model is that
+    of Carmona, Fouque and Sun (2015), without control.
+    """
+
+    def __init__(
+        self, *, rate: float = 1.0, sigma: float = 1.0, rho: float = 0.5, x0: float = 0.0
+    ) -> None:
+        super().__init__(
+            drift=lambda x, m, p: p.rate * (m.mean - x),
+            diffusion=lambda p: p.sigma * np.sqrt(1 - p.rho**2),
+            common_diffusion=lambda p: p.sigma * p.rho,
+            initial=lambda p: p.x0,
+            measure={"mean": Mean()},
+            params={"rate": rate, "sigma": sigma, "rho": rho, "x0": x0},
+        )
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        require_correlation(self.params["rho"])
+
+    def exact(self, observations: Observations) -> Exact:
+        """The Gaussian law of the Euler scheme with one step a gap, around x0 + sigma rho B."""
+        rate, sigma, rho, x0 = self.params.values()
+        noise = {"s1": sigma * np.sqrt(1 - rho**2), "s2": sigma * rho}
+        zeros = dict.fromkeys(("c", "cbar", "p0"), 0.0)
+        return _kalman({"a": -rate, "abar": rate, "m0": x0, **noise, **zeros}, observations)
+
+
+def _benes_move(x: float, dt: float, z: float, rng: Any, p: Any) -> float:
+    """Exact: the law after a step is a mixture of two normals."""
+    sign = 1.0 if 2 * rng.random() < 1 + np.tanh(p.kappa * x) else -1.0
+    return x + sign * p.kappa * p.sigma**2 * dt + p.sigma * np.sqrt(dt) * z
+
+
+def _log_cosh(x: Any) -> Any:
+    return np.logaddexp(x, -x) - np.log(2)
+
+
+class Benes(ReadyModel):
+    """dX = kappa sigma² tanh(kappa X) dt + sigma dW from x0, seen through dY = c X dt + dB.
+
+    The filter is bimodal, and yet has a closed form (Beneš, 1981).
+    """
+
+    def __init__(
+        self, *, kappa: float = 1.0, sigma: float = 1.0, c: float = 1.0, x0: float = 0.0
+    ) -> None:
+        super().__init__(
+            transition=_benes_move,
+            sensor=lambda x, p: p.c * x,
+            initial=lambda p: p.x0,
+            params={"kappa": kappa, "sigma": sigma, "c": c, "x0": x0},
+        )
+
+    def exact(self, observations: Observations) -> Exact:
+        """The filter with one step a gap: that of Brownian motion, tilted by cosh(kappa x)."""
+        kappa, sigma, c, x0 = self.params.values()
+        zeros = dict.fromkeys(("a", "abar", "s2", "cbar", "p0"), 0.0)
+        free = _kalman({**zeros, "s1": sigma, "c": c, "m0": x0}, observations)
+        pull = np.tanh(kappa * free.mean)
+        elapsed = observations.times - observations.times[0]
+        tilt = _log_cosh(kappa * free.mean) - _log_cosh(kappa * x0)
+        tilt += kappa**2 * (free.var - sigma**2 * elapsed) / 2
+        return Exact(
+            mean=free.mean + kappa * free.var * pull,
+            var=free.var + (kappa * free.var) ** 2 * (1 - pull**2),
+            log_mass=free.log_mass + tilt,
+            log_likelihood=float(free.log_likelihood + tilt[-1]),
+        )
+
+
+def _as_matrices(params: Mapping[str, Any]) -> dict[str, Floats]:
+    """`LinearGaussian`'s parameters, checked, with all but ``m0`` as full matrices."""
     given = {name: as_floats(value, name) for name, value in params.items()}
-    d, k = given["m0"].size, len(given["c"]) if given["c"].ndim else given["m0"].size
-    width = given["s1"].shape[-1] if given["s1"].ndim else d
-    shapes = {"s1": (d, width), "s2": (d, k), "c": (k, d), "cbar": (k, d)}
+    m0, c, s1 = (given[name] for name in ("m0", "c", "s1"))
+    if m0.ndim > 1 or not m0.size:
+        raise ModelError(f"m0 must be a number or a vector, but has shape {m0.shape}")
+    d = m0.size
+    channels = len(c) if c.ndim == 2 else d
+    noises = s1.shape[1] if s1.ndim == 2 else d
+    shapes = {"s1": (d, noises), "s2": (d, channels), "c": (channels, d), "cbar": (channels, d)}
     for name in _MATRICES:
+        value = given[name]
         shape = shapes.get(name, (d, d))
-        if given[name].ndim and (given[name].shape != shape or not given["m0"].ndim):
-            wanted = f"a number or have shape {shape}" if given["m0"].ndim else "a number, as m0 is"
-            raise ModelError(f"{name} must be {wanted}, but has shape {given[name].shape}")
-        given[name] = given[name] if given[name].ndim else given[name] * np.eye(*shape)
-    p0, rounding = given["p0"], 1e-10 * np.abs(given["p0"]).max()
+        if value.ndim and not m0.ndim:
+            raise ModelError(f"{name} must be a number, as m0 is, but has shape {value.shape}")
+        if not value.ndim or (name in _SQUARE and value.shape == (d,)):
+            given[name] = value * np.eye(*shape)
+        elif value.shape != shape:
+            wanted = f"a number, {d} numbers for the diagonal," if name in _SQUARE else "a number"
+            raise ModelError(
+                f"{name} must be {wanted} or a matrix of shape {shape}, but has shape {value.shape}"
+            )
+    p0 = given["p0"]
+    rounding = 1e-10 * np.abs(p0).max()
     if np.abs(p0 - p0.T).max() > rounding or np.linalg.eigvalsh(p0)[0] < -rounding:
         raise ModelError("p0 must be a variance: symmetric, and negative in no direction")
     return given
 
 
-def kalman(params: dict[str, Any], observations: Observations) -> Exact:
-    """Condition the old state on the increment, then move it with the noise that this reveals."""
+def _kalman(params: Mapping[str, Any], observations: Observations) -> Exact:
+    """The filter of the Euler chain (Kalman, 1960), for the parameters of a `LinearGaussian`.
+
+    Each step conditions the old state on the increment, and then moves it with the noise that this
+    reveals. The common noise of a missing channel stays hidden, and adds to the covariance.
+    """
     given = _as_matrices(params)
     a, abar, s1, s2, c, cbar, cov = (given[name] for name in _MATRICES)
-    mean, increments = np.atleast_1d(given["m0"]), observations.increments
+    mean = np.atleast_1d(given["m0"])
+    increments = observations.increments
     if increments is None or observations.n_channels != len(c):
         raise ValueError(f"observations must be a path of {len(c)} channel(s)")
-    rows, log_mass, log_noise = [(mean, np.diag(cov), 0.0)], 0.0, 0.0
+    rows = [(mean, np.diag(cov), 0.0)]
+    log_mass = 0.0
+    log_noise = 0.0
     for dy, dt in zip(increments.reshape(-1, len(c)), np.diff(observations.times), strict=True):
         seen = ~np.isnan(dy)
-        y, h, common, hidden = dy[seen], c[seen], s2[:, seen], s2[:, ~seen]
-        surprise = y - (h + cbar[seen]) @ mean * dt
-        scale = np.eye(y.size) + h @ cov @ h.T * dt
-        solved = np.linalg.solve(scale, np.column_stack([surprise, h @ cov]))
-        log_mass += (y @ y - surprise @ solved[:, 0]) / (2 * dt) - np.linalg.slogdet(scale)[1] / 2
+        y = dy[seen]
+        h = c[seen]
+        common = s2[:, seen]
+        hidden = s2[:, ~seen]
+        innovation = y - (h + cbar[seen]) @ mean * dt
+        scale = np.eye(y.size) + h @ cov @ h.T * dt  # the innovation's covariance, over dt
+        solved = np.linalg.solve(scale, np.column_stack([innovation, h @ cov]))
+        log_determinant = np.linalg.slogdet(scale)[1]
+        log_mass += (y @ y - innovation @ solved[:, 0]) / (2 * dt) - log_determinant / 2
+        # The density of the increment as pure noise, which `log_mass` is relative to.
         log_noise -= (y @ y / dt + y.size * np.log(2 * np.pi * dt)) / 2
         flow = np.eye(mean.size) + (a - common @ h) * dt
         shift = (abar - common @ cbar[seen]) @ mean * dt + common @ y

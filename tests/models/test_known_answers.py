@@ -23,7 +23,7 @@ def shocks(steps):
 @pytest.mark.parametrize(("sd", "horizon"), [(1.0, 1.0), (3.0, 2.0)])
 def test_kyle_back_prices_are_the_order_flow(sd, horizon):
     model = models.KyleBack(sd=sd, horizon=horizon)
-    truth = fc.simulate(model, 0.75 * horizon, horizon / 1000, n_particles=N, seed=1, resample=None)
+    truth = fc.simulate(model, 0.75 * horizon, horizon / 1000, n_particles=N, seed=1)
     assert_allclose(model.exact_var(horizon / 4), 0.75 * sd**2)
     assert_allclose(truth.law.var, model.exact_var(truth.times), rtol=0.05)
     flow = np.r_[0, np.cumsum(truth.observations.increments)]
@@ -81,6 +81,7 @@ def test_contagion_passes_on_each_loss_once():
     assert not spread.final.x[~alive, 0].any()
 
 
+@pytest.mark.slow
 def test_a_flat_surface_prices_calls_as_black_and_scholes():
     model, strikes = models.LocalStochasticVolatility(), (80, 100, 120)
     assert model.exact_call(100, 1) == pytest.approx(7.9656, abs=5e-5)
@@ -101,6 +102,37 @@ def test_a_surface_in_the_price_is_reproduced():
         model.exact_call(100, 1)
 
 
-def test_a_parameter_out_of_range_is_named():
-    with pytest.raises(fc.ModelError, match=r"rho must be a number in \[-1, 1\]"):
-        models.SystemicRisk(rho=2)
+def test_kyle_back_stays_right_when_it_is_resampled_near_the_horizon():
+    model = models.KyleBack()
+    law = fc.simulate(model, 0.98, 0.001, n_particles=N, seed=1).law
+    assert law.resampled.any()
+    assert_allclose(law.var, model.exact_var(law.times), rtol=0.08)  # Euler's bias is 3% at the end
+
+
+@pytest.mark.parametrize("name", sorted(set(models.__all__) - {"Exact"}))
+def test_every_model_can_be_simulated_and_filtered_with_its_defaults(name):
+    model = getattr(models, name)()
+    truth = fc.simulate(model, 0.5, 0.01, seed=1)
+    result = fc.run_filter(model, truth.observations, 10_000, seed=2)
+    # Two clouds of 10^4 differ by 1.4% of their spread, and interaction may double that.
+    spread = np.sqrt(np.max(result.var[-1]))
+    assert_allclose(result.mean[-1], truth.law.mean[-1], atol=4 * 0.028 * spread)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params", "words"),
+    [
+        (models.SystemicRisk, {"rho": 2}, r"rho must be a number in \[-1, 1\]"),
+        (models.DefaultContagion, {"x0": -1}, r"x0 must be a number in \(0, inf\)"),
+        (models.KyleBack, {"sd": 0}, "sd must be a number in"),
+        (models.RankBased, {"strength": -1}, "strength must be a number in"),
+        (models.LocalStochasticVolatility, {"spot": -1}, "spot must be a number in"),
+        (models.Benes, {"x0": [0, 1]}, "x0 must be a number, but has shape"),
+        (models.LinearGaussian, {"p0": -1}, "p0 must be a variance"),
+    ],
+)
+def test_a_parameter_out_of_range_is_named_however_it_is_set(kind, params, words):
+    with pytest.raises(fc.ModelError, match=words):
+        kind(**params)
+    with pytest.raises(fc.ModelError, match=words):
+        kind().with_params(**params)

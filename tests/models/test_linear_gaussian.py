@@ -70,6 +70,31 @@ def test_three_dimensions_with_full_matrices_and_missing_channels(method):
     assert_filters_exactly(model, data, model.exact(data), resample=method, ess_threshold=0.9)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"a": -1.0, "m0": [1.0, 0.0]},
+        {"m0": [0.5], "p0": 0.2, "abar": [[0.3]]},
+        {"m0": (1, 0), "a": [-1, -2], "abar": 0.5, "s1": [0.5, 1], "s2": 0.3, "p0": [0.1, 0.4]},
+        {"m0": [1, 0], "c": [[1, 2]], "cbar": 0.2, "s1": [[0.5], [1]], "s2": [[0.3], [0.1]]},
+        {"m0": [1, 0], "c": [[1, 0], [0, 1], [1, 1]], "s2": 0.4, "p0": [[1, 1], [1, 1]]},
+    ],
+)
+def test_any_mix_of_numbers_vectors_and_matrices_is_simulated_and_filtered(params):
+    model = fc.models.LinearGaussian(**params)
+    data = fc.simulate(model, 1.0, 0.05, seed=1).observations
+    assert data.n_channels == len(model.params["c"])
+    assert_filters_exactly(model, data, model.exact(data))
+
+
+def test_with_params_reads_numbers_and_vectors_as_the_constructor_does():
+    model = fc.models.LinearGaussian(m0=[1, 0]).with_params(a=-2, s1=[3, 4])
+    assert model.params["a"].tolist() == [[-2, 0], [0, -2]]
+    assert model.params["s1"].tolist() == [[3, 0], [0, 4]]
+    with pytest.raises(fc.ModelError, match="m0 must keep its shape"):
+        model.with_params(m0=1.0)
+
+
 def test_the_error_falls_as_the_root_of_n():
     sizes, exact = [200, 2000, 20_000], MODEL.exact(DATA).mean
     errors = [
@@ -97,7 +122,8 @@ def test_a_simulation_has_white_innovations_and_a_calibrated_law():
     [
         ({"a": np.eye(2)}, "a must be a number"),
         ({"m0": [0, 0], "s2": np.ones((2, 3))}, r"s2 must .*\(2, 2\)"),
-        ({"p0": -1}, "p0 must be a variance"),
+        ({"m0": [0, 0], "c": [1, 0]}, "c must be a number or a matrix"),
+        ({"m0": np.eye(2)}, "m0 must be a number or a vector"),
         ({"m0": [0, 0], "p0": [[1, 2], [2, 1]]}, "p0 must be a variance"),
         ({"m0": [0, 0], "p0": [[1, 0], [0.5, 1]]}, "p0 must be a variance"),
     ],
