@@ -1,5 +1,6 @@
 """The pictures, and the styling that they share."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
     from fastcmv._runs.simulate import Simulation
 
-_MOST_COLUMNS = 2000  # of a density picture: more than a screen shows
-_MOST_DOTS = 2000  # of a cloud in the plane; more are binned
+_MAX_COLUMNS = 2000  # of a density picture: more than a screen shows
+_MAX_DOTS = 2000  # of a cloud in the plane; more are binned
 
 
 def axes(ax: "Axes | None" = None) -> "Axes":
@@ -40,7 +41,9 @@ def band(
     ax: "Axes | None", times: Any, mean: ArrayLike, sd: ArrayLike, width: float = 2, **style: Any
 ) -> "Axes":
     """A line at ``mean``, styled as in ``Axes.plot``, with ``width`` times ``sd`` on each side."""
-    ax, mean, half = axes(ax), np.asarray(mean), width * np.asarray(sd)
+    ax = axes(ax)
+    mean = np.asarray(mean)
+    half = width * np.asarray(sd)
     (line,) = ax.plot(times, mean, **style)
     ax.fill_between(times, mean - half, mean + half, color=line.get_color(), alpha=0.25, lw=0)
     return ax
@@ -67,28 +70,30 @@ def estimate(
         style: for the line, as in ``Axes.plot``.
     """
     mean, var = (column(values, component, "component") for values in (result.mean, result.var))
-    true = None if truth is None else true_series(result, truth, component)
+    true_line = None if truth is None else true_series(result, truth, component)
     seen = None if data is None else data_series(result, data, component, channel)
     columns = getattr(result, "columns", None) or ()
     given = f" given {', '.join(map(str, columns))}" if 0 < len(columns) <= 3 else ""
     label = f"mean ± {width:g} sd{given}"
     ax = band(ax, time_axis(result), mean, np.sqrt(var), width, **styled(style, label=label))
-    if true is not None:
-        ax.plot(*true, color="black", lw=1, label="truth")
+    if true_line is not None:
+        ax.plot(*true_line, color="black", lw=1, label="truth")
     if seen is not None:
-        _dots(ax, *seen, rescale=getattr(data, "kind", None) != "path")
-    return _label(ax, result, "x" if result.mean.ndim == 1 else f"x[{component}]")
+        _draw_data(ax, *seen, rescale=getattr(data, "kind", None) != "path")
+    return _label_axes(ax, result, "x" if result.mean.ndim == 1 else f"x[{component}]")
 
 
 def ess(result: Result, ax: "Axes | None" = None, **style: Any) -> "Axes":
     """The effective sample size over time, with a mark where the cloud was resampled."""
-    ax, times, at = axes(ax), time_axis(result), result.resampled
+    ax = axes(ax)
+    times = time_axis(result)
+    at = result.resampled
     (line,) = ax.plot(times, result.ess, **styled(style, lw=1))
     if at.any():
         ax.plot(times[at], result.ess[at], "v", ms=4, color=line.get_color(), label="resampled")
     ax.update_datalim([(0, 0)], updatex=False)
     line.sticky_edges.y.append(0)
-    return _label(ax, result, "effective sample size")
+    return _label_axes(ax, result, "effective sample size")
 
 
 def density(
@@ -109,7 +114,7 @@ def density(
     """
     from matplotlib.colors import PowerNorm
 
-    stride = -(-len(result) // _MOST_COLUMNS)
+    stride = math.ceil(len(result) / _MAX_COLUMNS)
     quantiles = recorded_quantiles(result, record)[::stride]
     count = quantiles.shape[1]
     levels = (np.arange(count) + 0.5) / count if levels is None else as_floats(levels, "levels")
@@ -123,7 +128,7 @@ def density(
     style = styled(style, cmap="Blues", shading="nearest", rasterized=True, **scale)
     ax = axes(ax)
     ax.pcolormesh(time_axis(result)[::stride], (edges[1:] + edges[:-1]) / 2, heights, **style)
-    return _label(ax, result, "x")
+    return _label_axes(ax, result, "x")
 
 
 def cloud(
@@ -143,13 +148,16 @@ def cloud(
     if len(chosen) not in (1, 2):
         raise ValueError(f"components must be a number or a pair of numbers, not {components!r}")
     kept = cloud.weights > 1e-6 / len(cloud)  # the rest weigh nothing, and would stretch the axes
-    values, weights = [column(x, c, "components")[kept] for c in chosen], cloud.weights[kept]
+    values = [column(x, c, "components")[kept] for c in chosen]
+    weights = cloud.weights[kept]
     names = ["x" if cloud.x.ndim == 1 else f"x[{c}]" for c in chosen]
-    ax, bins = axes(ax), bins or int(np.clip(2 * cloud.ess ** (1 / 3), 10, 200))
+    # The best number of bins grows as the cube root of the sample size (Rice's rule).
+    ax = axes(ax)
+    bins = bins or int(np.clip(2 * cloud.ess ** (1 / 3), 10, 200))
     if len(chosen) == 1:
         histogram = np.histogram(values[0], bins, weights=weights, density=True)
         ax.stairs(*histogram, **styled(style, fill=True, alpha=0.7))
-    elif len(weights) <= _MOST_DOTS:
+    elif len(weights) <= _MAX_DOTS:
         ax.scatter(*values, **styled(style, s=20 * weights / weights.max(), alpha=0.6, lw=0))
     else:
         style = styled(style, cmap="Blues", rasterized=True)
@@ -167,27 +175,28 @@ def simulation(
     **style: Any,
 ) -> "Axes":
     """One component of the true state, with one channel of the samples or of the path Y."""
-    signal, data = column(simulation.signal, component, "component"), simulation.observations
+    signal = column(simulation.signal, component, "component")
+    data = simulation.observations
     if channel is None:
         channel = min(component, data.n_channels - 1)
-    seen, ax = column(data.values, channel, "channel"), axes(ax)
+    seen = column(data.values, channel, "channel")
+    ax = axes(ax)
     ax.plot(simulation.times, signal, **styled(style, label="truth"))
     if data.kind == "samples":
-        _dots(ax, data.times, seen, "data")
+        _draw_data(ax, data.times, seen, "data")
     else:
         ax.plot(data.times, seen, color="0.5", lw=1, label="Y")
-    return _label(ax, simulation, "x" if simulation.signal.ndim == 1 else f"x[{component}]")
+    return _label_axes(ax, simulation, "x" if simulation.signal.ndim == 1 else f"x[{component}]")
 
 
-def _dots(ax: "Axes", times: Any, values: Floats, label: str, rescale: bool = True) -> None:
+def _draw_data(ax: "Axes", times: Any, values: Floats, label: str, rescale: bool = True) -> None:
     if not rescale:  # the slope of a path is mostly noise
         ax.set_ylim(ax.get_ylim())
-    ax.plot(
-        times, values, ".", color="0.4", ms=4 if len(values) < 500 else 2, label=label, zorder=1
-    )
+    size = 4 if len(values) < 500 else 2
+    ax.plot(times, values, ".", color="0.4", ms=size, label=label, zorder=1)
 
 
-def _label(ax: "Axes", rows: Any, ylabel: str) -> "Axes":
+def _label_axes(ax: "Axes", rows: Any, ylabel: str) -> "Axes":
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
     if isinstance(ticks := ax.xaxis.get_major_locator(), AutoDateLocator):
@@ -195,5 +204,6 @@ def _label(ax: "Axes", rows: Any, ylabel: str) -> "Axes":
     name = getattr(getattr(rows, "index", None), "name", None)
     ax.set(xlabel=name or ("t" if time_axis(rows) is rows.times else ""), ylabel=ylabel)
     if ax.get_legend_handles_labels()[0]:
+        # The search for the "best" place is slow among many points.
         ax.legend(loc="best" if len(rows.times) <= 10_000 else "upper right", fontsize="small")
     return ax

@@ -11,8 +11,8 @@ from fastcmv._data.observations import Observations
 from fastcmv._numba.arrays import Floats
 from fastcmv._result import Result
 
-_RECORD = 'record={"quantiles": fc.Quantile(np.linspace(0.005, 0.995, 100))}'
-_FEWEST_LEVELS = 9
+_EXAMPLE_RECORD = 'record={"quantiles": fc.Quantile(np.linspace(0.005, 0.995, 100))}'
+_MIN_LEVELS = 9  # fewer quantiles draw too coarse a density, and may be some other record
 
 
 def time_axis(rows: Any) -> Any:
@@ -26,6 +26,7 @@ def time_axis(rows: Any) -> Any:
 
 
 def column(table: Floats, number: Any, name: str) -> Floats:
+    """One column of a table; a vector has one. ``name`` is the argument to blame."""
     table = table[:, None] if table.ndim == 1 else table
     try:
         return table[:, operator.index(number)]
@@ -44,6 +45,7 @@ def _rows(result: Any, given: Any, name: str) -> Floats:
 
 
 def true_series(result: Any, truth: Any, component: int) -> tuple[Any, Floats]:
+    """The times and values of one component of a `Simulation`, or of a table of states."""
     if hasattr(truth, "signal") and hasattr(truth, "times"):
         return truth.times, column(truth.signal, component, "component")
     values = _rows(result, truth, "truth")
@@ -51,15 +53,21 @@ def true_series(result: Any, truth: Any, component: int) -> tuple[Any, Floats]:
 
 
 def data_series(result: Any, data: Any, component: int, channel: Any) -> tuple[Any, Floats, str]:
+    """The times, values and label of one channel of the data. A path gives its slope."""
     names: Any
     if isinstance(data, Observations):
-        times, values, names = time_axis(data), data.rows, data.columns
+        times = time_axis(data)
+        values = data.rows
+        names = data.columns
         if data.increments is not None:
-            times, values = times[1:], (data.increments.T / np.diff(data.times)).T
+            times = times[1:]
+            values = (data.increments.T / np.diff(data.times)).T
     else:
-        times, values = time_axis(result), _rows(result, data, "data")
+        times = time_axis(result)
+        values = _rows(result, data, "data")
         names = getattr(data, "columns", getattr(result, "columns", None))
-    names, count = [] if names is None else list(names), values[0].size
+    names = [] if names is None else list(names)
+    count = values[0].size
     if channel is None:
         channel = component if count > 1 else 0
     elif channel in names:
@@ -70,18 +78,19 @@ def data_series(result: Any, data: Any, component: int, channel: Any) -> tuple[A
 
 
 def recorded_quantiles(result: Result, name: str | None) -> Floats:
+    """The record of that name, or the only one that looks like many rising quantiles."""
     found = [
         key
         for key, values in result.records.items()
-        if name in (None, key) and values.ndim == 2 and values.shape[1] >= _FEWEST_LEVELS
+        if name in (None, key) and values.ndim == 2 and values.shape[1] >= _MIN_LEVELS
         if len(values) and (np.diff(values) >= 0).all()
     ]
     if len(found) > 1:
         raise ValueError(f"choose the quantiles with record=, one of {', '.join(map(repr, found))}")
     if not found:
         raise ValueError(
-            f"the density is drawn from quantiles at {_FEWEST_LEVELS} or more rising levels, but "
+            f"the density is drawn from quantiles at {_MIN_LEVELS} or more rising levels, but "
             f"the result has none{'' if name is None else f' named {name!r}'}. Run the filter with "
-            f"{_RECORD}; for one component of a vector state, add of=lambda x: x[0]"
+            f"{_EXAMPLE_RECORD}; for one component of a vector state, add of=lambda x: x[0]"
         )
     return result.records[found[0]]

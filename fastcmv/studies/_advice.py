@@ -23,9 +23,13 @@ from fastcmv.studies._convergence import spawn_seeds
 from fastcmv.studies._grids import plan_steps
 
 _NOISE_SHARE = 2 / 3  # of the squared error: the split that makes N / dt least
-_FEWEST, _FIRST_PILOT = 100, 1000  # particles
-_FINER, _LEVELS = 3, 9  # each pilot's step is so many times shorter than the last one's
-_HELD = 2**22  # particles in the results of one call of run_many
+_MIN_PARTICLES = 100  # below this, the variance may not fall as 1 / N
+_FIRST_PILOT = 1000  # particles: quick to run, and enough to size the next pilot
+_STEP_RATIO = 3  # of one pilot's step to the next; more shows the bias more clearly, and costs more
+_MAX_LEVELS = 9  # steps that are tried, the last being 3⁸ to a gap
+_MAX_KEPT_PARTICLES = (
+    2**22
+)  # particles in the results of one call of run_many; more fills the memory
 _QUANTITIES = ("mean", "var", "log_likelihood", "log_mass")
 
 
@@ -93,24 +97,30 @@ def advise(
         largest_pilot: the most particles in a pilot run. Fewer give a more cautious step.
         options: `run_filter`'s, such as ``resample``, ``record`` and ``inputs``.
     """
-    accuracy, seed = as_float(accuracy, "accuracy"), settle_seed(seed)
+    accuracy = as_float(accuracy, "accuracy")
+    seed = settle_seed(seed)
     if not 0 < accuracy < math.inf:
         raise ValueError(f"accuracy must be a positive number, not {accuracy}")
     if "n_particles" in options:
         raise ValueError("n_particles is what advise finds, so leave it out")
     run = {"model": model, "observations": observations, **options}
-    search = _Search(run, _reader(of), whole_number(repeats, "repeats", 4), seed, progress)
-    search.largest = whole_number(largest_pilot, "largest_pilot", _FEWEST)
+    repeats = whole_number(repeats, "repeats", 4)
+    largest_pilot = whole_number(largest_pilot, "largest_pilot", _MIN_PARTICLES)
+    runner = _PilotRunner(run, _reader(of), repeats, largest_pilot, seed, progress)
     fixed = dt is not None or getattr(model, "discrete", False)
     plan_steps(model, observations, dt if fixed else math.inf, options.get("inputs"))
     gaps = np.diff(np.unique(np.append(observations.times, observations.t0)))
     if fixed or not gaps.size:
         dt = dt if fixed else math.inf
-        variance, bias, allowed = search.pilot(dt, accuracy**2).unit_variance(), 0.0, accuracy**2
+        variance = runner.pilot(dt, accuracy**2).unit_variance()
+        bias = 0.0
+        max_variance = accuracy**2
     else:
-        allowed = _NOISE_SHARE * accuracy**2
-        dt, bias, variance = search.step(float(np.median(gaps)), accuracy**2 - allowed, allowed)
-    n = max(_FEWEST, math.ceil(variance / allowed))
+        max_variance = _NOISE_SHARE * accuracy**2
+        dt, bias, variance = runner.choose_step(
+            float(np.median(gaps)), accuracy**2 - max_variance, max_variance
+        )
+    n = max(_MIN_PARTICLES, math.ceil(variance / max_variance))
     return Advice(n, dt, math.sqrt(variance / n), bias, seed)
 
 
@@ -122,19 +132,31 @@ def _reader(of: Any) -> Callable[[Result], Any]:
     return operator.attrgetter(of)
 
 
-class _Search:
-    largest: int
+class _PilotRunner:
+    """Makes pilots of one job, each with new seeds, and remembers the size that they need."""
 
     def __init__(
-        self, run: dict[str, Any], read: Any, repeats: int, seed: int, progress: Progress
+        self,
+        run: dict[str, Any],
+        read: Any,
+        repeats: int,
+        largest: int,
+        seed: int,
+        progress: Progress,
     ) -> None:
-        self._run, self._read, self._repeats, self._progress = run, read, repeats, progress
+        self._largest = largest
+        self._run = run
+        self._read = read
+        self._repeats = repeats
+        self._progress = progress
         self._seeds = itertools.count(spawn_seeds(seed, 1)[0])
         self._n = _FIRST_PILOT
 
     def _sample(self, n: int, dt: float | None) -> _Pilot:
-        run, values = self._run | {"n_particles": n, "dt": dt}, []
-        for first in range(0, self._repeats, at_once := max(1, _HELD // n)):
+        run = self._run | {"n_particles": n, "dt": dt}
+        values = []
+        at_once = max(1, _MAX_KEPT_PARTICLES // n)
+        for first in range(0, self._repeats, at_once):
             seeds = itertools.islice(self._seeds, min(at_once, self._repeats - first))
             results = run_many([run | {"seed": seed} for seed in seeds], progress=self._progress)
             values += [as_floats(self._read(result), "of").ravel() for result in results]
@@ -142,37 +164,39 @@ class _Search:
             raise ValueError("of must give one or more finite numbers")
         return _Pilot(n, np.array(values))
 
-    def pilot(self, dt: float | None, allowed: float) -> _Pilot:
+    def pilot(self, dt: float | None, max_variance: float) -> _Pilot:
         """Of about the size that will be advised, since small clouds may not follow 1 / N."""
         while True:
-            pilot = self._sample(min(self._n, self.largest), dt)
-            wanted = math.ceil(min(pilot.unit_variance() / allowed, self.largest))
+            pilot = self._sample(min(self._n, self._largest), dt)
+            wanted = math.ceil(min(pilot.unit_variance() / max_variance, self._largest))
             self._n = max(wanted, _FIRST_PILOT)
             if wanted <= 2 * pilot.n:
                 return pilot
 
-    def step(self, gap: float, squared_bias: float, allowed: float) -> tuple[float, float, float]:
+    def choose_step(
+        self, gap: float, squared_bias: float, max_variance: float
+    ) -> tuple[float, float, float]:
         """The step, its bias and the unit variance, from the last three pilots.
 
         Two would not do: at long steps the bias may turn, and be much the same in both.
         """
         pilots: list[_Pilot] = []
-        for level in range(_LEVELS):
-            finest = _FINER**level  # steps in a gap
+        for level in range(_MAX_LEVELS):
+            finest = _STEP_RATIO**level  # steps in a gap
             try:
-                pilots = [*pilots[-2:], self.pilot(gap / finest, allowed)]
+                pilots = [*pilots[-2:], self.pilot(gap / finest, max_variance)]
             except FilterError:  # a long step may be unstable
-                if level == _LEVELS - 1:
+                if level == _MAX_LEVELS - 1:
                     raise
                 pilots = []
             if len(pilots) < 3:
                 continue
             coarse, middle, fine = pilots
-            change = max(coarse.distance(middle) / _FINER, middle.distance(fine))
-            gap_bias = change * finest / (_FINER - 1)  # the bias is this over the steps
-            steps = max(math.ceil(gap_bias / math.sqrt(squared_bias)), finest // _FINER**2)
-            if steps <= finest * _FINER**2:  # never extrapolate far
-                near = pilots[steps >= finest // _FINER :]
+            change = max(coarse.distance(middle) / _STEP_RATIO, middle.distance(fine))
+            gap_bias = change * finest / (_STEP_RATIO - 1)  # the bias is this over the steps
+            steps = max(math.ceil(gap_bias / math.sqrt(squared_bias)), finest // _STEP_RATIO**2)
+            if steps <= finest * _STEP_RATIO**2:  # never extrapolate far
+                near = pilots[steps >= finest // _STEP_RATIO :]
                 return gap / steps, gap_bias / steps, max(each.unit_variance() for each in near)
         raise ValueError(
             f"the bias has not settled at dt = {gap / finest:.3g}; ask for less accuracy, raise "

@@ -29,12 +29,13 @@ def fit_slope(sizes: Any, errors: Any, confidence: float = 0.95) -> Slope:
     """Least squares of the log of the mean error on the log of ``sizes``.
 
     ``errors`` has a row for each independent repeat and a column for each size. The interval is
-    the jackknife's over the rows, so the errors within a row may be correlated. The slope is NaN
-    if the errors of some size are zero.
+    the jackknife's (Tukey, 1958) over the rows, so the errors within a row may be correlated. The
+    slope is NaN if the errors of some size are zero.
     """
     from scipy import special
 
-    x, errors = as_floats(sizes, "sizes"), as_floats(errors, "errors")
+    x = as_floats(sizes, "sizes")
+    errors = as_floats(errors, "errors")
     if x.ndim != 1 or len(set(x)) < 2 or not (x > 0).all():
         raise ValueError(f"sizes must be two or more different positive numbers, not {sizes}")
     if errors.shape[1:] != x.shape or len(errors) < 2 or not (errors >= 0).all():
@@ -44,16 +45,19 @@ def fit_slope(sizes: Any, errors: Any, confidence: float = 0.95) -> Slope:
         )
     if not 0 < as_float(confidence, "confidence") < 1:
         raise ValueError(f"confidence must lie between 0 and 1, not {confidence}")
-    count, centred = len(errors), np.log(x) - np.log(x).mean()
-    total, weights = errors.sum(axis=0), centred / (centred @ centred)
+    count = len(errors)
+    centred = np.log(x) - np.log(x).mean()
+    total = errors.sum(axis=0)
+    weights = centred / (centred @ centred)
     if not (total > 0).all():
         return Slope(math.nan, math.nan, math.nan)
-    value, others = float(np.log(total) @ weights), total - errors
-    if not (others > 0).all():  # one repeat holds all the error
+    value = float(np.log(total) @ weights)
+    leave_one_out = total - errors
+    if not (leave_one_out > 0).all():  # one repeat holds all the error
         return Slope(value, -math.inf, math.inf)
-    spread = np.std(np.log(others) @ weights) * math.sqrt(count - 1)
-    half = float(special.stdtrit(count - 1, (1 + confidence) / 2) * spread)
-    return Slope(value, value - half, value + half)
+    standard_error = np.std(np.log(leave_one_out) @ weights) * math.sqrt(count - 1)
+    half_width = float(special.stdtrit(count - 1, (1 + confidence) / 2) * standard_error)
+    return Slope(value, value - half_width, value + half_width)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -106,8 +110,10 @@ class Convergence:
         """
         from fastcmv.plot import axes
 
-        label, ax = f"slope {self.fit(column)}", axes(ax)
-        x, y = getattr(self, self.varied), self.table[column]
+        label = f"slope {self.fit(column)}"
+        ax = axes(ax)
+        x = getattr(self, self.varied)
+        y = self.table[column]
         slope = (1 if self.varied == "dt" else -1) if reference is None else reference
         ratio = np.exp(2 * self._standard_error(column) / np.where(y > 0, y, 1.0))
         bars = ax.errorbar(x, y, [y - y / ratio, y * ratio - y], fmt="o-", capsize=3, label=label)
