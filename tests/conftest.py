@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 # Test processes share the cores, where OpenMP's spinning threads would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# A background job starts with SIGINT ignored, and the tests of Ctrl-C would never be interrupted.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No deadline: the first example pays for compilation.
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -71,6 +71,7 @@ def test_values_that_raise_are_passed_over_but_a_broken_model_raises():
 
 
 @pytest.mark.parametrize("seed", [1, 10])
+@pytest.mark.slow
 def test_a_maximum_where_the_filter_begins_to_fail_is_doubted(seed):
     guarded = LEVEL.with_params(v=[9e3, 1e4], guard=[-1, 6e3])
     with pytest.warns(RuntimeWarning, match="converge|determine"):

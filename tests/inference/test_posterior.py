@@ -26,6 +26,7 @@ def assert_matches_grid(traces, axes, log_density):
             assert abs(batches.mean() - exact) < 5 * stats.sem(batches) < 5 * most
 
 
+@pytest.mark.slow
 def test_posterior_of_the_measure_dependent_model():
     priors = {"coupling": stats.norm(0.3, 0.15), "noise": stats.gamma(20, scale=0.02)}
     start = COUPLED.with_params(coupling=-1, noise=2)
@@ -41,6 +42,7 @@ def test_posterior_of_the_measure_dependent_model():
     assert np.allclose(posterior.acceptance, moved, atol=1e-3) and moved.min() > 0.15
 
 
+@pytest.mark.slow
 def test_a_noisy_likelihood_and_failures_leave_the_posterior_exact():
     model = LEVEL.with_params(v=[10, 10], guard=[4000, np.inf])
     posterior = fc.sample_posterior(model, NILE, 100, FLAT, draws=3000, seed=1)

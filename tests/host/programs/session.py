@@ -57,7 +57,8 @@ def leavings(action, times):
 
 
 def afresh(i):
-    table, rate = np.arange(3.0), float("0.5")
+    table = np.arange(3.0)
+    rate = float("0.5")
 
     def helper(x):
         return rate * x
@@ -66,7 +67,8 @@ def afresh(i):
 
 
 def loops():
-    model, short = build(), data(1)
+    model = build()
+    short = data(1)
     compiled = model.compile()
 
     def sometimes_run(make):
@@ -93,7 +95,8 @@ def peak(n=N, steps=200, d=4):
     def drift(x, out):
         out[0] = -x[0]
 
-    model, observations = fc.Model(drift=drift, initial=np.ones(d)), data(steps)
+    model = fc.Model(drift=drift, initial=np.ones(d))
+    observations = data(steps)
     fc.run_filter(model, data(1), n, seed=0)
     tracemalloc.start()
     fc.run_filter(model, observations, n, seed=0)
