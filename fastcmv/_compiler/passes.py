@@ -7,7 +7,7 @@ from numba.core import ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.ir_utils import build_definitions
 
-from fastcmv._numba.lowering import WideCompiler
+from fastcmv._numba.lowering import wide_compiler
 
 Visit = Callable[[Any, Any, Any], None]  # of the compiler's state, a block, and an assignment in it
 
@@ -31,11 +31,11 @@ def _pass_of(visit: Visit) -> Any:
     return register_pass(mutates_CFG=False, analysis_only=False)(Visiting)
 
 
-def compiler_with(visits: dict[Any, Visit]) -> type[WideCompiler]:
+def compiler_with(visits: dict[Any, Visit]) -> Any:
     """A pipeline that, after each of these passes of Numba's, visits every expression."""
     passes = {after: _pass_of(visit) for after, visit in visits.items()}
 
-    class Compiler(WideCompiler):
+    class Compiler(wide_compiler(0)):  # type: ignore[misc]
         def define_pipelines(self) -> list[Any]:
             (pipeline,) = super().define_pipelines()
             for after, own in passes.items():

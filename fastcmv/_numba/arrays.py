@@ -4,8 +4,9 @@ import math
 from typing import Annotated, Any
 
 import numpy as np
-from numba.mviewbuf import memoryview_get_buffer
 from numpy.typing import NDArray
+
+from fastcmv._numba.compat import memoryview_get_buffer
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]

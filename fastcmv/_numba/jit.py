@@ -9,16 +9,17 @@ from types import FunctionType
 from typing import Any
 
 import numba
-from numba.core.registry import CPUDispatcher
 
-from fastcmv._numba.cache import cache_on_disk
-from fastcmv._numba.lowering import WideCompiler, wide_compiler
+from fastcmv._numba.compat import RedirectingDispatcher, cached_dispatcher, reference_counting
+from fastcmv._numba.lowering import wide_compiler
 
 if numba.config.DISABLE_JIT:
     raise ImportError("fastcmv runs only as compiled code: unset NUMBA_DISABLE_JIT")
 
 _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (fastcmv[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+# Kernels reach users' functions by address. Of the compiler, they contain only the Frame's layout.
+_NEVER_CACHED = re.compile(r"fastcmv\._compiler\.(?!frame)")
 
 # Each option is explicit, or a user's caller would impose its own. "nnan", "ninf" and "nsz" stay
 # off: with them LLVM deletes the checks that find a diverged particle.
@@ -29,8 +30,8 @@ OPTIONS: dict[str, Any] = {
     "forceinline": False,
     "nogil": True,
     "no_cfunc_wrapper": True,
-    "_nrt": True,
-    "pipeline_class": WideCompiler,
+    "pipeline_class": wide_compiler(0),
+    **reference_counting(True),
 }
 # For `overload`, whose implementations take their other options from the caller.
 INLINE = {"forceinline": True, "fastmath": OPTIONS["fastmath"], "error_model": "numpy"}
@@ -38,6 +39,7 @@ INLINE = {"forceinline": True, "fastmath": OPTIONS["fastmath"], "error_model": "
 
 @functools.cache
 def _source(module: str) -> str | None:
+    """The text of one of the package's modules, or None if there is no such module."""
     path = _ROOT.joinpath(*module.split("."))
     files = (path.with_suffix(".py"), path / "__init__.py")
     return next((file.read_text("utf-8") for file in files if file.is_file()), None)
@@ -45,11 +47,13 @@ def _source(module: str) -> str | None:
 
 @functools.cache
 def _imports(module: str) -> set[str]:
-    return {
+    """The package's modules that a module imports at its top, and that may shape its kernels."""
+    imported = {
         f"{parent}.{name}" if _source(f"{parent}.{name}") else parent
         for parent, names in _IMPORT.findall(_source(module) or "")
         for name in re.findall(r"\w+", names)
     }
+    return {name for name in imported if not _NEVER_CACHED.match(name)}
 
 
 @functools.cache
@@ -62,27 +66,17 @@ def _fingerprint(module: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    dispatcher = numba.njit(**options)(function)
-    cache_on_disk(dispatcher)
-    return dispatcher
-
-
-class _Kernel(CPUDispatcher):
-    """Compiled callers get a twin without the entry for Python, which is slow to compile."""
+class _Kernel(RedirectingDispatcher):
+    """Compiled callers get a copy without the wrapper for Python, which is slow to compile."""
 
     @functools.cached_property
-    def bare(self) -> Any:
+    def callee(self) -> Any:
         source = self.py_func
         function = FunctionType(
             source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
         )
         function.__qualname__ = f"{source.__qualname__}_bare"
-        return _dispatcher(function, self.options | {"no_cpython_wrapper": True})
-
-    @property
-    def _numba_type_(self) -> Any:
-        return self.bare._numba_type_
+        return cached_dispatcher(function, self.options | {"no_cpython_wrapper": True})
 
 
 def kernel(
@@ -104,12 +98,13 @@ def kernel(
         options |= {"allocates": allocates, "sums": sums, "interleave": interleave}
         return functools.partial(kernel, **options)
     fastmath = OPTIONS["fastmath"] | ({"reassoc"} if sums else set())
-    own = {"fastmath": fastmath, "_nrt": allocates, "pipeline_class": wide_compiler(interleave)}
-    options = OPTIONS | own | options
+    own = {"fastmath": fastmath, "pipeline_class": wide_compiler(interleave)}
+    options = OPTIONS | own | reference_counting(allocates) | options
     # Numba's cache key sees neither the options nor edits in other files.
     function.__qualname__ += f"_{_fingerprint(function.__module__)}"
-    dispatcher = _dispatcher(function, options)
-    dispatcher.__class__, dispatcher.options = _Kernel, options
+    dispatcher = cached_dispatcher(function, options)
+    dispatcher.__class__ = _Kernel
+    dispatcher.options = options
     return dispatcher
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import register_pass
-from numba.core.lowering import Lower
-from numba.core.typed_passes import NativeLowering
+
+from fastcmv._numba.compat import Lower, NativeLowering, add_string_attribute
 
 
 def interleave_loop(back_branch: Any, count: int, *labels: str) -> None:
@@ -16,40 +16,47 @@ def interleave_loop(back_branch: Any, count: int, *labels: str) -> None:
     Left alone, LLVM takes one vector of a long body at a time, which then waits on its own results.
     """
     module = back_branch.module
-    hints = *([label] for label in labels), ["llvm.loop.interleave.count", ir.IntType(32)(count)]
-    identity = module.add_metadata([module.get_unique_name("loop")])
-    identity.operands = identity, *map(module.add_metadata, hints)  # LLVM wants it to name itself
-    back_branch.set_metadata("llvm.loop", identity)
+    hints: list[list[Any]] = [[label] for label in labels]
+    hints.append(["llvm.loop.interleave.count", ir.IntType(32)(count)])
+    # LLVM wants the first operand of a loop's metadata to be that metadata itself.
+    loop = module.add_metadata([module.get_unique_name("loop")])
+    loop.operands = (loop, *map(module.add_metadata, hints))
+    back_branch.set_metadata("llvm.loop", loop)
+
+
+class WideLower(Lower):
+    """Turns Numba's representation of a function into LLVM's, for the CPU's widest vectors."""
+
+    interleave = 0  # vectors a turn in every loop; 0 leaves the choice to LLVM
+
+    def pre_lower(self) -> None:
+        super().pre_lower()
+        # On Intel CPUs LLVM otherwise leaves half of each AVX-512 register idle.
+        add_string_attribute(self.function, "prefer-vector-width", "512")
+
+    def lower_block(self, block: Any) -> None:
+        super().lower_block(block)
+        branch = self.builder.block.terminator
+        # A branch to a block that is already finished goes back, so it closes a loop.
+        if self.interleave and branch.opname == "br" and branch.operands[-1].is_terminated:
+            interleave_loop(branch, self.interleave)
 
 
 @functools.cache
-def wide_compiler(interleave: int) -> Any:
-    """Numba's usual pipeline with the CPU's widest vectors, ``interleave`` a turn unless 0."""
-
-    class WideLower(Lower):
-        def pre_lower(self) -> None:
-            super().pre_lower()
-            # On Intel CPUs LLVM otherwise leaves half of each AVX-512 register idle.
-            # llvmlite's own `add` accepts no string attributes.
-            set.add(self.function.attributes, '"prefer-vector-width"="512"')
-
-        def lower_block(self, block: Any) -> None:
-            super().lower_block(block)
-            branch = self.builder.block.terminator
-            if interleave and branch.opname == "br" and branch.operands[-1].is_terminated:
-                interleave_loop(branch, interleave)
+def compiler_lowering_with(lower: type[WideLower]) -> Any:
+    """Numba's usual pipeline, with ``lower`` in place of its own class."""
 
     @register_pass(mutates_CFG=True, analysis_only=False)
-    class WideLowering(NativeLowering):
-        _name = f"fastcmv_wide_lowering_{interleave}"
-        lowering_class = WideLower
+    class Lowering(NativeLowering):
+        _name = f"fastcmv_{lower.__name__}"
+        lowering_class = lower
 
     class Compiler(CompilerBase):
         def define_pipelines(self) -> list[Any]:
             pipeline = DefaultPassBuilder.define_nopython_pipeline(self.state)
             pipeline.passes = [
-                (WideLowering if step is NativeLowering else step, text)
-                for step, text in pipeline.passes
+                (Lowering if step is NativeLowering else step, description)
+                for step, description in pipeline.passes
             ]
             pipeline.finalize()
             return [pipeline]
@@ -57,4 +64,8 @@ def wide_compiler(interleave: int) -> Any:
     return Compiler
 
 
-WideCompiler: Any = wide_compiler(0)
+@functools.cache
+def wide_compiler(interleave: int) -> Any:
+    """The pipeline of kernels whose loops take ``interleave`` vectors a turn."""
+    lower = type(f"WideLower{interleave}", (WideLower,), {"interleave": interleave})
+    return compiler_lowering_with(lower)

@@ -18,21 +18,25 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.callconv import errcode_t, excinfo_ptr_t
-from numba.core.compiler import Compiler
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from fastcmv._numba.compat import (
+    DefaultCompiler,
+    emit_status_call,
+    errcode_t,
+    excinfo_ptr_t,
+    global_compiler_lock,
+)
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.procedures import WORD, address_of, emit_call
 
-_MAX_PARTS = 256
+_MAX_PARTS = 256  # each has a place for its exception on the caller's stack
 MAX_THREADS = min(numba.config.NUMBA_NUM_THREADS, _MAX_PARTS)
 WORK_PER_THREAD = 4096  # particle-steps; fewer take less time than waking a thread
-_PART = ir.FunctionType(ir.VoidType(), [WORD] * 3)
+_PART = ir.FunctionType(ir.VoidType(), [WORD] * 3)  # of the shared block, part and parts
 _LAUNCH_TYPES = (types.int64,) * 3
 
-_launcher = ctypes.c_int64(0)
+_launcher = ctypes.c_int64(0)  # the address of `_launch`, or 0 while threads may not be used
 llvmlite.binding.add_symbol("fastcmv_launcher", ctypes.addressof(_launcher))
 _pool = threading.Lock()
 _inherited = threading.Event()  # set if Numba's threads were started by a parent process
@@ -49,11 +53,12 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
     # A child would wait for ever on a lock that another thread held at the fork, so a fork waits
-    # for both. The last one registered is taken first, which is the order that Numba keeps.
-    for _lock in (llvmlite.binding.ffi.lib._lock._lock, global_compiler_lock._lock):
-        os.register_at_fork(
-            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-        )
+    # for any compilation to end.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
     if multiprocessing.parent_process():  # the fork may have come before this import
         _after_fork()
 
@@ -97,38 +102,57 @@ def chunk_range(part: int, parts: int, count: int) -> tuple[int, int]:
 
 
 @intrinsic
-def _run_part(_: Any, address: Any, packed: Any, part: Any, parts: Any) -> Any:
+def _run_part(_: Any, address: Any, shared: Any, part: Any, parts: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.call(builder.inttoptr(arguments[0], _PART.as_pointer()), arguments[1:])
 
     return types.none(*(types.int64,) * 4), generate
 
 
-@kernel(allocates=True, parallel=True, pipeline_class=Compiler)
-def _launch(address: int, packed: int, parts: int) -> None:
+@kernel(allocates=True, parallel=True, pipeline_class=DefaultCompiler)
+def _launch(address: int, shared: int, parts: int) -> None:
     for part in numba.prange(parts):
-        _run_part(address, packed, part, parts)
+        _run_part(address, shared, part, parts)
 
 
-def _define_part(context: Any, module: Any, compiled: Any, given: Any, pack_type: Any) -> Any:
-    """Emit ``part(packed, part, parts)``: unpack the arguments, call, and note any exception."""
+def _define_part(context: Any, module: Any, compiled: Any, given: Any, block_type: Any) -> Any:
+    """Emit ``part(shared, part, parts)``, and give it with the status of the call that it makes.
+
+    It reads the task's arguments from the shared block, and writes its own outcome there.
+    """
     function = ir.Function(module, _PART, module.get_unique_name("part"))
     function.linkage = "internal"
     function.attributes.add("noinline")  # one copy of the code gives one set of bits
     builder = ir.IRBuilder(function.append_basic_block())
     address, part, parts = function.args
-    packed = builder.inttoptr(address, pack_type.as_pointer())
-    values = cgutils.unpack_tuple(builder, builder.load(cgutils.gep(builder, packed, 0, 0)))
+    shared = builder.inttoptr(address, block_type.as_pointer())
+    values = cgutils.unpack_tuple(builder, builder.load(cgutils.gep(builder, shared, 0, 0)))
     wanted = compiled.signature.args[2:]
     values = [context.cast(builder, *each) for each in zip(values, given, wanted, strict=True)]
-    status, _ = context.call_internal_no_propagate(
-        builder, compiled.fndesc, compiled.signature, [part, parts, *values]
-    )
+    status, _ = emit_status_call(context, builder, compiled, [part, parts, *values])
     code = builder.select(status.is_error, status.code, errcode_t(0))
     for field, value in enumerate((code, status.excinfoptr)):
-        builder.store(value, cgutils.gep(builder, packed, 0, 1, part, field))
+        builder.store(value, cgutils.gep(builder, shared, 0, 1, part, field))
     builder.ret_void()
     return function, status
+
+
+def _run_parts(context: Any, builder: Any, part: Any, shared: Any, threads: Any) -> Any:
+    """Emit the calls of ``part``, side by side if threads may be used. Gives their number."""
+    module = builder.module
+    name = "fastcmv_launcher"
+    launcher = builder.load(module.globals.get(name) or ir.GlobalVariable(module, WORD, name))
+    several = builder.icmp_signed(">", threads, WORD(1))
+    several = builder.and_(several, cgutils.is_not_null(builder, launcher))
+    parts = builder.select(several, threads, WORD(1))
+    address = builder.ptrtoint(shared, WORD)
+    with builder.if_else(several) as (parallel, serial):
+        with parallel:
+            launch = [builder.ptrtoint(part, WORD), address, parts]
+            emit_call(context, builder, launcher, _LAUNCH_TYPES, launch)
+        with serial:
+            builder.call(part, [address, WORD(0), WORD(1)])
+    return parts
 
 
 @intrinsic
@@ -142,29 +166,19 @@ def parallel_for(typing_context: Any, task: Any, threads: Any, arguments: Any) -
     compiled = task.dispatcher.overloads[signature.args]
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        context.add_linking_libs([compiled.library])
+        _, thread_count, task_arguments = values
+        # The parts share one block: the arguments, and then an outcome for each part.
         outcomes = ir.ArrayType(ir.LiteralStructType([errcode_t, excinfo_ptr_t]), _MAX_PARTS)
-        pack_type = ir.LiteralStructType([values[2].type, outcomes])
-        with builder.goto_entry_block():
+        block_type = ir.LiteralStructType([task_arguments.type, outcomes])
+        with builder.goto_entry_block():  # cgutils.alloca_once would also spend time zeroing it
             builder.position_at_start(builder.block)
-            packed = builder.alloca(pack_type)
-        builder.store(values[2], cgutils.gep(builder, packed, 0, 0))
-        part, status = _define_part(context, builder.module, compiled, given, pack_type)
-
-        module, name = builder.module, "fastcmv_launcher"
-        launcher = builder.load(module.globals.get(name) or ir.GlobalVariable(module, WORD, name))
-        several = builder.icmp_signed(">", values[1], WORD(1))
-        several = builder.and_(several, cgutils.is_not_null(builder, launcher))
-        parts, address = builder.select(several, values[1], WORD(1)), builder.ptrtoint(packed, WORD)
-        with builder.if_else(several) as (parallel, serial):
-            with parallel:
-                launch = [builder.ptrtoint(part, WORD), address, parts]
-                emit_call(context, builder, launcher, _LAUNCH_TYPES, launch)
-            with serial:
-                builder.call(part, [address, WORD(0), WORD(1)])
+            shared = builder.alloca(block_type)
+        builder.store(task_arguments, cgutils.gep(builder, shared, 0, 0))
+        part, status = _define_part(context, builder.module, compiled, given, block_type)
+        parts = _run_parts(context, builder, part, shared, thread_count)
 
         with cgutils.for_range(builder, parts) as loop:
-            outcome = builder.load(cgutils.gep(builder, packed, 0, 1, loop.index))
+            outcome = builder.load(cgutils.gep(builder, shared, 0, 1, loop.index))
             code, exception = cgutils.unpack_tuple(builder, outcome, 2)
             with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, code)):
                 failure = status._replace(code=code, excinfoptr=exception)
