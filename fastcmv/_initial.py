@@ -71,11 +71,12 @@ class Initial:
             yield cloud.x[span.start : span.stop]
             return
         rng = generator(key, 0)
-        order, u = rng.permutation(len(cloud)), rng.random()
+        order = rng.permutation(len(cloud))
+        offset = rng.random()
         order = order[cloud.weights[order] > 0]
         levels = np.cumsum(cloud.weights[order])
         for first in span[::BLOCK]:
-            points = (np.arange(first, min(first + BLOCK, span.stop)) + u) * (levels[-1] / n)
+            points = (np.arange(first, min(first + BLOCK, span.stop)) + offset) * (levels[-1] / n)
             yield cloud.x[order[np.searchsorted(levels[:-1], points, "right")]]
 
 

@@ -1,1 +1,13 @@
-"""From users' plain Python functions to vector loops over a tile of particles."""
+"""From users' plain Python functions to vector loops over a tile of particles.
+
+A function passes through the files in this order:
+
+    function    is copied with all that it reads, when the model is built
+    vectorize   is rewritten so that its maths and operators call the `stand_ins`
+    binding     is compiled for the arguments of one run, which `frame` locates
+    loops       is inlined into a loop over particles, whose code `emitter` writes
+    packs       or, where such a loop would not vectorise, is compiled for 64 particles at once
+
+A *tile* is a block of particles with one row for each component, and a *lane* is one particle's
+column of it. Throughout, a *kind* is a Numba type.
+"""

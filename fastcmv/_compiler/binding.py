@@ -1,22 +1,43 @@
-"""Tie a user's function to its arguments, and learn the shape of its result."""
+"""Compile a user's function for the arguments of one run, and learn the shape of its result."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from numba import types
 
 from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
 from fastcmv._compiler.function import UserFunction
-from fastcmv._compiler.names import by_name
-from fastcmv._compiler.signatures import Arguments, compile_for
+from fastcmv._compiler.names import by_name, names_class, vector_class
 from fastcmv._compiler.vectorize import vectorized
 from fastcmv._errors import ModelError
 from fastcmv._kernels.draws import Draws
+from fastcmv._numba.compat import global_compiler_lock
 
-Example = Callable[[Slot], Any]
-_UNTOUCHED = 5e-324
+Arguments = tuple[tuple[str, Argument], ...]
+Example = Callable[[Slot], Any]  # gives a plausible value for an argument
+
+_UNTOUCHED = 5e-324  # no function is likely to write this
+_LONGEST_TUPLE = 32  # a longer vector is always an array, since long tuples are slow to compile
+
+# The forms in which (y, every other vector) is passed, tried in this order. A sample is fastest as
+# a tuple, whose length the densities can see, and `*x` needs a tuple. "other" passes a number as a
+# vector of one, and the reverse: one channel may be read as y or y[0], however the data came.
+_FORMS = [("tuple", "array"), ("array", "array"), ("tuple", "tuple"), ("other", "array")]
+
+# What to do, by Numba's words for the failure.
+_HINTS = {
+    "Cannot determine Numba type": "Compiled code reads no Python objects: put values in params",
+    "getitem(float64": "A number has no components; a state has them if initial is a sequence",
+    "object has no attribute 'args'": "Arguments and globals are read-only: write a = a + b",
+    "tuple(readonly array": "Write out the components: * takes only a whole vector of up to 32",
+    "AssertionError": "If it builds nested lists, write tuples in their place",
+}
 
 
 class Bound(NamedTuple):
@@ -38,7 +59,7 @@ class Bound(NamedTuple):
 
     @property
     def compiled(self) -> Any:
-        return vectorized(self.function)[0].overloads[self.kinds]
+        return vectorized(self.function).dispatcher.overloads[self.kinds]
 
 
 def bind(
@@ -56,35 +77,38 @@ def bind(
         (name, available[name])
         for name in function.arguments
         if name in available and name in function.allowed
+        # In a model without parameters, say, `p=2.0` is an argument of the user's own.
         if not (name in function.defaults and available[name] == Bundle((), ()))
     )
     if function.names("out"):
         return _bind_out(function, arguments, example, out_shapes)
-    bound = Bound(function, arguments, compile_for(function, arguments, 0), ())
+    bound = Bound(function, arguments, _compile(function, arguments, 0), ())
     shape = _static_shape(function.name, bound.compiled.signature.return_type)
     if shape is None:
-        shape = _shape_of(function.name, _try(bound, example))
+        shape = _shape_of(function.name, _call(bound, example))
     return bound._replace(shape=shape)
 
 
 def _bind_out(
     function: UserFunction, arguments: Arguments, example: Example, shapes: Sequence[Shape]
 ) -> Bound:
-    failures, compiled = [], {}
+    """Bind with the first of ``shapes`` that the function can fill."""
+    failures = []
     for ndim in dict.fromkeys(max(len(shape), 1) for shape in shapes):
         try:
-            compiled[ndim] = compile_for(function, arguments, ndim)
+            kinds = _compile(function, arguments, ndim)
         except ModelError as error:
             failures.append(error)
             continue
         for shape in (shape for shape in shapes if max(len(shape), 1) == ndim):
-            bound = Bound(function, arguments, compiled[ndim], shape)
+            bound = Bound(function, arguments, kinds, shape)
             try:
                 if len(shapes) > 1:
-                    _try(bound, example, np.zeros(shape or 1))
+                    _call(bound, example, np.zeros(shape or 1))
                 return bound
             except ModelError as error:
                 failures.append(error)
+    # An exception that the function raised says more than a failure to compile.
     raise next((each for each in failures if each.__cause__), failures[0])
 
 
@@ -92,7 +116,7 @@ def fills_any_length(bound: Bound, example: Example) -> bool:
     """Whether a function would also write to a longer ``out``, so that it implies no length."""
     longer = np.full(bound.size + 1, _UNTOUCHED)
     try:
-        _try(bound, example, longer)
+        _call(bound, example, longer)
     except ModelError:
         return False
     return bool(longer[-1] != _UNTOUCHED)
@@ -126,6 +150,7 @@ def _stacked(name: str, rows: list[Any]) -> Shape:
 
 
 def _python_value(argument: Argument, kind: Any, example: Example) -> Any:
+    """An example of an argument, as the Python object that Numba takes for ``kind``."""
     if isinstance(argument, Generator):
         return Draws()
     if isinstance(argument, Bundle):
@@ -141,13 +166,14 @@ def _python_value(argument: Argument, kind: Any, example: Example) -> Any:
 def evaluate_at(bound: Bound, example: Example) -> Any:
     """What the function gives for one particle."""
     out = np.zeros(bound.shape or 1) if bound.function.names("out") else None
-    result = _try(bound, example, out)
+    result = _call(bound, example, out)
     return result if out is None else out
 
 
-def _try(bound: Bound, example: Example, out: Any = None) -> Any:
+def _call(bound: Bound, example: Example, out: Any = None) -> Any:
+    """Call the compiled function from Python, on example values."""
     given = dict(bound.arguments)
-    others = vectorized(bound.function)[1] | ({} if out is None else {"out": out})
+    others = vectorized(bound.function).defaults | ({} if out is None else {"out": out})
     values = [
         _python_value(given[name], kind, example) if name in given else others[name]
         for name, kind in zip(bound.function.arguments, bound.kinds, strict=True)
@@ -160,3 +186,75 @@ def _try(bound: Bound, example: Example, out: Any = None) -> Any:
 
 def raised_by(name: str, error: BaseException) -> ModelError:
     return ModelError(f"{name} raised {type(error).__name__}: {error}")
+
+
+def tuple_type(fields: tuple[str, ...], kinds: Sequence[Any]) -> Any:
+    return types.BaseTuple.from_types(kinds, names_class(fields))
+
+
+def type_of(argument: Argument, form: str) -> Any:
+    """The kind of an argument, with vectors in one of the `_FORMS`."""
+    if isinstance(argument, Generator):
+        return Draws._numba_type_
+    if isinstance(argument, Bundle):
+        return tuple_type(argument.names, [type_of(slot, "array") for slot in argument.slots])
+    if form == "other" and argument.size == 1:
+        return type_of(Slot("", () if argument.shape else (1,)), "array")
+    if not argument.shape:
+        return types.float64
+    if form == "tuple" and len(argument.shape) == 1 and argument.size <= _LONGEST_TUPLE:
+        return types.NamedUniTuple(types.float64, argument.size, vector_class(argument.size))
+    return types.Array(types.float64, len(argument.shape), "C", readonly=True)
+
+
+def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> Iterator[Any]:
+    """The kinds of all the arguments, in each form in turn."""
+    given = dict(arguments)
+    defaults = vectorized(function).defaults
+
+    def kind(name: str, form: str) -> Any:
+        if name in given:
+            return type_of(given[name], form)
+        if name == "out" and out_ndim:
+            return types.Array(types.float64, out_ndim, "C")
+        if name not in defaults:
+            raise ModelError(f"{function.name} names {name}, which it cannot have here")
+        try:
+            return numba.typeof(defaults[name])
+        except ValueError:
+            raise ModelError(f"{function.name} cannot compile its default for {name}") from None
+
+    for y_form, form in _FORMS:
+        yield tuple(kind(name, y_form if name == "y" else form) for name in function.arguments)
+
+
+@functools.cache
+@global_compiler_lock  # threads must share one dispatcher, and the warning filters are global
+def _compile(function: UserFunction, arguments: Arguments, out_ndim: int) -> tuple[Any, ...]:
+    """Compile, and give the type of every argument. ``out_ndim`` is 0 if there is no ``out``."""
+    reasons = []
+    for kinds in dict.fromkeys(_candidates(function, arguments, out_ndim)):
+        try:
+            with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning):
+                vectorized(function).dispatcher.compile(kinds)
+            return kinds
+        except Exception as error:  # Numba raises many kinds, by the pass that fails
+            reasons.append(_in_brief(error))
+    bundles = [(name, each) for name, each in arguments if isinstance(each, Bundle)]
+    known = [f"{name} has: {', '.join(each.names) or 'nothing'}" for name, each in bundles]
+    hints = known if "Names(" in reasons[0] else []
+    hints += [hint for words, hint in _HINTS.items() if words in reasons[0]]
+    raise ModelError("\n".join([f"{function.name} does not compile: {reasons[0]}", *hints]))
+
+
+def _in_brief(error: Exception) -> str:
+    """The cause and the line of source, out of Numba's pages."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
+    text = re.sub(r"No implementation of function .* found for signature", "cannot call", text)
+    lines = [line.lstrip(" >").rstrip() for line in text.splitlines()]
+    cause = [line for line in lines if line and not line.startswith("Failed in nopython")][:2]
+    if cause and not cause[0].endswith(":"):
+        del cause[1:]
+    places = re.findall(r'File "(.*)", line (\d+):\n(?:.*\n)*?\s*(.*)\n\s*\^', text)
+    place = [f"at {file}:{line}: {code}" for file, line, code in places if "/numba/" not in file]
+    return "\n".join([" ".join(cause)[:300] or type(error).__name__, *place[:1]])

@@ -15,12 +15,13 @@ from numba import types
 from numba.core import cgutils
 
 from fastcmv._compiler.binding import Bound
-from fastcmv._compiler.forwarding import Callee
 from fastcmv._compiler.frame import Argument, Bundle, Frame, Generator, Scope, Shape, Slot
 from fastcmv._compiler.inspection import mark_lane_loop
+from fastcmv._compiler.stand_ins import Callee
 from fastcmv._compiler.vectorize import vectorized
 from fastcmv._errors import ModelError
 from fastcmv._kernels.draws import Draws
+from fastcmv._numba.compat import emit_status_call
 from fastcmv._numba.structs import WORD, borrow_array, emit_struct, load_field, store_field
 
 _DOUBLE = ir.DoubleType()
@@ -33,14 +34,17 @@ class Emitter:
     width = 1  # particles a turn
 
     def __init__(self, context: Any, builder: Any, frame: Any, out: Any, tile: int) -> None:
-        self._context, self._builder, self._tile, self._out = context, builder, tile, out
+        self._context = context
+        self._builder = builder
+        self._tile = tile
+        self._out = out
         self._frame = frame
         self._scope = load_field(context, builder, Frame._numba_type_, frame, "scope")
         self._before_loop = builder.block  # stays open while the loop is emitted
         self._lane: Any = None
 
     def loop(self, number: int, functions: Sequence[tuple[int, int, Bound]]) -> None:
-        """Each function comes after its position in the group, and its first row."""
+        """Emit loop ``number``, for triples of a position in the group, a row and a function."""
         builder = self._builder
         start = builder.append_basic_block("tile")
         builder.position_at_end(start)
@@ -58,16 +62,21 @@ class Emitter:
             builder.branch(start)
 
     def _compiled(self, bound: Bound) -> Any:
-        return bound.compiled, vectorized(bound.function)[1]
+        """The function that the loop calls, and its defaults."""
+        return bound.compiled, vectorized(bound.function).defaults
 
     def _field(self, name: str) -> Any:
         """A field of the frame or its scope, read once for the whole loop; an array's data."""
-        context, builder = self._context, self._builder
-        owner, struct = Frame._numba_type_, self._frame
+        context = self._context
+        builder = self._builder
+        owner = Frame._numba_type_
+        struct = self._frame
         if name not in owner.fields:
-            owner, struct = Scope._numba_type_, self._scope
+            owner = Scope._numba_type_
+            struct = self._scope
         with builder.goto_block(self._before_loop):
-            value, kind = load_field(context, builder, owner, struct, name), owner.fields[name]
+            value = load_field(context, builder, owner, struct, name)
+            kind = owner.fields[name]
             if isinstance(kind, types.Array):
                 value = context.make_array(kind)(context, builder, value).data
         return value
@@ -78,6 +87,7 @@ class Emitter:
         return self._builder.gep(start, [self._lane], inbounds=True)
 
     def _each(self, count: int) -> Iterator[Any]:
+        """The indexes up to ``count``: as constants if they are few, and else as a loop's."""
         if count * self.width <= _UNROLLED:
             yield from map(WORD, range(count))
         else:
@@ -85,7 +95,9 @@ class Emitter:
                 yield loop.index
 
     def _number(self, slot: Slot, index: Any) -> Any:
-        builder, data = self._builder, self._field(slot.field)
+        """Load one number of an argument."""
+        builder = self._builder
+        data = self._field(slot.field)
         if data.type == _DOUBLE:
             return data
         at = builder.add(WORD(slot.offset), index)
@@ -100,7 +112,8 @@ class Emitter:
         return self._builder.bitcast(block, _DOUBLE.as_pointer())
 
     def _argument(self, argument: Argument, kind: Any) -> Any:
-        context, builder = self._context, self._builder
+        context = self._context
+        builder = self._builder
         if isinstance(argument, Generator):
             return self._generator(argument)
         if isinstance(argument, Bundle):
@@ -119,6 +132,7 @@ class Emitter:
         return self._array(kind, data, argument.shape)
 
     def _generator(self, generator: Generator) -> Any:
+        """An ``rng`` at the first draw of this particle in this step."""
         rng = emit_struct(self._builder, Draws._numba_type_)
         first = self._builder.add(self._field("origin"), self._field("first"))
         address = {
@@ -132,8 +146,13 @@ class Emitter:
         return rng
 
     def _evaluate(self, bound: Bound, row: Any) -> None:
-        context, builder, given = self._context, self._builder, dict(bound.arguments)
-        (compiled, defaults), values, filled = self._compiled(bound), [], None
+        """Emit one call, and the stores of its result to the rows from ``row`` on."""
+        context = self._context
+        builder = self._builder
+        given = dict(bound.arguments)
+        compiled, defaults = self._compiled(bound)
+        values = []
+        filled = None
         for name, kind in zip(bound.function.arguments, compiled.signature.args, strict=True):
             if name in given:
                 values.append(self._argument(given[name], kind))
@@ -143,11 +162,8 @@ class Emitter:
             else:
                 values.append(context.get_constant_generic(builder, kind, defaults[name]))
 
-        context.add_linking_libs([compiled.library])
         signature = compiled.signature
-        status, result = context.call_internal_no_propagate(
-            builder, compiled.fndesc, signature, values
-        )
+        status, result = emit_status_call(context, builder, compiled, values)
         with (
             self._failing(status.is_error, "raised an exception, or indexed out of bounds"),
             builder.if_then(self._field("explains")),
@@ -174,7 +190,8 @@ class Emitter:
     @contextlib.contextmanager
     def _failing(self, condition: Any, reason: str, length: Any = None) -> Iterator[None]:
         """Emit an exit that notes in the frame which function failed."""
-        builder, (*where, name) = self._builder, self._failure
+        builder = self._builder
+        *where, name = self._failure
         with cgutils.if_unlikely(builder, condition):
             for i, word in enumerate([*map(WORD, where), length or WORD(-1)]):
                 builder.store(word, builder.gep(self._field("failure"), [WORD(i)]))
@@ -187,7 +204,8 @@ class Emitter:
 
     def _store(self, value: Any, kind: Any, shape: Shape, row: Any) -> None:
         """Flatten nested tuples, lists and arrays to rows of float64."""
-        context, builder = self._context, self._builder
+        context = self._context
+        builder = self._builder
         stride = WORD(math.prod(shape[1:]))
         if isinstance(kind, types.BaseTuple):
             for i, item in enumerate(kind):

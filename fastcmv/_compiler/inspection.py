@@ -5,18 +5,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from fastcmv._numba.compat import function_llvm, module_llvm
 from fastcmv._numba.lowering import interleave_loop
 
 _LANES = "fastcmv.lanes"
 _CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
 
 
-def llvm_of(compiled: Any) -> str:
-    """The optimised code of one function, with whatever was inlined into it."""
-    return str(compiled.library.get_function(compiled.fndesc.llvm_func_name))
-
-
 def calls(code: str) -> list[str]:
+    """The symbols that some LLVM code calls, each once."""
     return list(dict.fromkeys(_CALL.findall(code)))
 
 
@@ -25,6 +22,7 @@ def builds_arrays(code: str) -> bool:
 
 
 def has_loop(code: str) -> bool:
+    """Whether the blocks of a function form a cycle. LLVM prints each one's predecessors."""
     blocks = re.findall(r'^"?([\w.$-]+)"?: *; preds = (.*)', code, re.MULTILINE)
     graph = {label: re.findall(r'%"?([\w.$-]+)', before) for label, before in blocks}
     try:
@@ -36,12 +34,15 @@ def has_loop(code: str) -> bool:
 
 def mark_lane_loop(back_branch: Any, functions: Iterable[Any]) -> None:
     """Name the loop over particles, to tell it from the user's own, and interleave it."""
-    lines = sum(llvm_of(compiled).count(" = ") for compiled in functions)
-    interleave_loop(back_branch, 4 if lines < 600 else 2 if lines < 1000 else 1, _LANES)
+    instructions = sum(function_llvm(compiled).count(" = ") for compiled in functions)
+    # More vectors a turn hide more latency, until a long body runs out of registers.
+    vectors = 4 if instructions < 600 else 2 if instructions < 1000 else 1
+    interleave_loop(back_branch, vectors, _LANES)
 
 
 def lanes_vectorised(compiled: Any) -> bool:
-    code = compiled.library.get_llvm_str()
+    """Whether LLVM vectorised a loop that `mark_lane_loop` named."""
+    code = module_llvm(compiled)
     nodes = dict(re.findall(r'^(!\d+) = !\{!"([\w.]+)"', code, re.MULTILINE))
     loops = re.findall(r"^!\d+ = distinct !\{(.*)\}", code, re.MULTILINE)
     wanted = {_LANES, "llvm.loop.isvectorized"}

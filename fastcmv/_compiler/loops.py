@@ -13,18 +13,18 @@ from typing import Any
 
 import numba
 from numba import types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from fastcmv._compiler.binding import Bound, raised_by
 from fastcmv._compiler.emitter import Emitter
 from fastcmv._compiler.frame import Frame, Slot, TileLoop
-from fastcmv._compiler.inspection import calls, has_loop, llvm_of
+from fastcmv._compiler.inspection import calls, has_loop
 from fastcmv._errors import ModelError
+from fastcmv._numba.compat import function_llvm, global_compiler_lock
 from fastcmv._numba.jit import OPTIONS
 
 LOOP_TYPES = (Frame._numba_type_, types.Array(types.float64, 2, "C"))
-FAILURE_WORDS = 3
+FAILURE_WORDS = 3  # the length of Frame.failure
 
 _LOOPS: dict[int, Sequence[Bound]] = {}  # each loop's functions, by its number
 _numbers = itertools.count(1)
@@ -35,10 +35,11 @@ def emitter_for(bound: Bound) -> type[Emitter]:
     slots = [each for _, each in bound.arguments if isinstance(each, Slot)]
     if not any(slot.varies and slot.shape for slot in slots):
         return Emitter
-    code = llvm_of(bound.compiled)
-    if not (has_loop(code) or any(name.startswith(("_ZN", "NRT_Mem")) for name in calls(code))):
+    code = function_llvm(bound.compiled)
+    calls_or_allocates = any(name.startswith(("_ZN", "NRT_Mem")) for name in calls(code))
+    if not (has_loop(code) or calls_or_allocates):
         return Emitter
-    from fastcmv._compiler.packs.emitter import PackEmitter, on_packs
+    from fastcmv._compiler.packs.functions import PackEmitter, on_packs  # slow to import
 
     return PackEmitter if on_packs(bound) else Emitter
 
@@ -56,7 +57,10 @@ def tile_loop(functions: tuple[Bound, ...], tile: int, padded: bool = False) -> 
 
 @functools.cache
 def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
-    number, row, groups = next(_numbers), 0, collections.defaultdict(list)
+    """The dispatcher of a `tile_loop`. It has one loop for each emitter that its functions need."""
+    number = next(_numbers)
+    groups = collections.defaultdict(list)
+    row = 0
     for position, bound in enumerate(functions):
         groups[emitter_for(bound) if padded else Emitter].append((position, row, bound))
         row += bound.size
@@ -64,9 +68,10 @@ def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
     @intrinsic
     def body(_: Any, frame: Any, out: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            out_data = builder.function.args[-5]  # before two lengths and two strides
-            out_data.add_attribute("noalias")  # so that loads may leave the loop
             data = context.make_array(out)(context, builder, arguments[1]).data
+            # Loads may leave the loop only if LLVM knows that no store to `out` can change them.
+            (parameter,) = (each for each in builder.function.args if each.type == data.type)
+            parameter.add_attribute("noalias")
             for emitter, group in groups.items():
                 emitter(context, builder, arguments[0], data, tile).loop(number, group)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from numba.core import ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.ir_utils import build_definitions
 
+from fastcmv._numba.compat import refresh_definitions
 from fastcmv._numba.lowering import wide_compiler
 
 Visit = Callable[[Any, Any, Any], None]  # of the compiler's state, a block, and an assignment in it
@@ -24,7 +24,7 @@ def _pass_of(visit: Visit) -> Any:
                 for assignment in list(block.find_insts(ir.Assign)):
                     if isinstance(assignment.value, ir.Expr):
                         visit(state, block, assignment)
-            state.func_ir._definitions = build_definitions(state.func_ir.blocks)
+            refresh_definitions(state.func_ir)
             state.typingctx.refresh()  # it must learn of any function that was just made
             return True
 

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.emitter import Emitter
-from fastcmv._compiler.inspection import builds_arrays, calls, has_loop, lanes_vectorised, llvm_of
+from fastcmv._compiler.inspection import builds_arrays, calls, has_loop, lanes_vectorised
 from fastcmv._compiler.loops import LOOP_TYPES, compiled_loop, emitter_for
+from fastcmv._numba.compat import function_llvm
 
 _MANGLED = re.compile(r"(\d+)(\w+)")
+# Instructions, and the calls that Numba makes only to count references or to raise.
 _HARMLESS = re.compile(r"llvm\.|sqrt$|NRT_|_ZN5numba7cpython|numba_(?:unpickle|do_raise)")
+# These look like instructions, but become calls of libm.
 _LIBM = re.compile(r"llvm\.(sin|cos|tan|exp2?|log(?:2|10)?|pow)\.")
 
 
@@ -24,14 +27,14 @@ def verdict(bound: Bound, tile: int) -> Verdict:
     if emitter_for(bound) is not Emitter:
         return Verdict(True, "64 particles at a time")
     loop = compiled_loop((bound,), tile, False).overloads[LOOP_TYPES]
-    code = llvm_of(loop)
+    code = function_llvm(loop)
     names = [name for name in calls(code) if _LIBM.match(name) or not _HARMLESS.match(name)]
     causes = [f"calls {_readable(name)}" for name in names]
     if builds_arrays(code):
         causes.append("builds an array or a list for each particle")
     if not causes and lanes_vectorised(loop):
         return Verdict(True, "in a vector loop")
-    if has_loop(llvm_of(bound.compiled)):
+    if has_loop(function_llvm(bound.compiled)):
         causes.append("has a loop that was not unrolled")
     unexplained = "may raise: it has an index that must be checked, a raise or an assert"
     return Verdict(False, "; ".join(dict.fromkeys(causes)) or unexplained)
@@ -41,7 +44,8 @@ def _readable(symbol: str) -> str:
     """The function's own name, out of Numba's or LLVM's symbol."""
     if not symbol.startswith("_ZN"):
         return re.sub(r"^(llvm\.|numba_)|\.f\d\d$", "", symbol)
-    parts, rest = [], symbol[3:]
+    parts = []
+    rest = symbol.removeprefix("_ZN")  # then come names, each after its length
     while match := _MANGLED.match(rest):
         length = int(match[1])
         parts.append(match[2][:length])

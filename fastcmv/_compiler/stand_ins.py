@@ -1,21 +1,63 @@
-"""Functions that take the place of NumPy's and Python's own in a user's code."""
+"""Functions that take the place of NumPy's, SciPy's and Python's own in a user's code.
 
+A stand-in vectorises where the original would call libm or allocate, or it accepts arguments that
+Numba's version of the original does not.
+"""
+
+import functools
 import math
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from fastcmv._compiler.forwarding import forward
-from fastcmv._compiler.special import for_special
 from fastcmv._kernels import maths
 from fastcmv._kernels.maths.gamma import lgamma
-from fastcmv._numba.jit import INLINE, inlined
+from fastcmv._numba.jit import INLINE, OPTIONS, inlined
 
 REAL = (types.Float, types.Integer, types.Boolean)
-_KEEPS_INTEGERS = (maths.pow, maths.remainder, maths.fmod)
+_KEEPS_INTEGERS = (maths.pow, maths.remainder, maths.fmod)  # the originals give integers for them
+
+
+class Callee:
+    """A function, resolved for arguments of some kinds."""
+
+    def __init__(self, typing: Any, function: Any, kinds: Sequence[Any]) -> None:
+        self._target = typing.resolve_value_type(function)
+        self._signature = typing.resolve_function_type(self._target, tuple(kinds), {})
+        self.result = self._signature.return_type
+
+    def emit(self, context: Any, builder: Any, values: Sequence[Any], kinds: Sequence[Any]) -> Any:
+        """Emit the call, on ``values`` of these ``kinds``."""
+        *plain, last = self._signature.args
+        starred = isinstance(last, types.StarArgTuple | types.StarArgUniTuple)
+        wanted = [*plain, *last] if starred else [*plain, last]
+        arguments = [
+            context.cast(builder, *each) for each in zip(values, kinds, wanted, strict=False)
+        ]
+        arguments += [context.get_dummy_value() for _ in wanted[len(values) :]]  # defaults
+        if starred:
+            arguments[len(plain) :] = [context.make_tuple(builder, last, arguments[len(plain) :])]
+        return context.get_function(self._target, self._signature)(builder, arguments)
+
+
+def forward(
+    typing: Any, function: Any, kinds: Sequence[Any], as_kinds: Sequence[Any] | None = None
+) -> Any:
+    """What an ``intrinsic`` of ``*kinds`` returns in order to call ``function``.
+
+    Unlike an ``overload`` it compiles no function of its own.
+    """
+    callee = Callee(typing, function, as_kinds or kinds)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return callee.emit(context, builder, cgutils.unpack_tuple(builder, arguments[0]), kinds)
+
+    return callee.result(types.StarArgTuple.from_types(kinds)), generate
 
 
 @inlined
@@ -95,13 +137,14 @@ def absolute(typing: Any, *kinds: Any) -> Any:
 
 @inlined
 def whole_power(base: int, exponent: int) -> int:
+    """Numba's own gives 0 for an integer to a negative power."""
     if exponent < 0 and abs(base) != 1:
         raise ValueError("an integer to a negative power: write the base as a float")
     return int(base**exponent)
 
 
 def power_with(own: Any, otherwise: Any, suited: Any = types.Integer) -> Any:
-    """Numba's own gives 0 for an integer to a negative power."""
+    """A power that calls ``own`` if both operands are of the ``suited`` kinds."""
 
     def power(typing: Any, *kinds: Any) -> Any:
         suits = all(isinstance(kind, suited) for kind in kinds)
@@ -128,6 +171,47 @@ def product_for(original: Any) -> Any:
     return intrinsic(product)
 
 
+# The functions of scipy.special that models use most. Numba has none of them.
+_SPECIAL = {
+    "erf": lambda x: maths.erf(x * 1.0),
+    "erfc": lambda x: maths.erfc(x * 1.0),
+    "expit": lambda x: 1.0 / (1.0 + maths.exp(-1.0 * x)),
+    "gammaln": lambda x: lgamma(x * 1.0),
+    "ndtr": lambda x: 0.5 * maths.erfc(-math.sqrt(0.5) * x),
+}
+
+
+def is_special(value: Any) -> bool:
+    """Whether this is SciPy's module. Whoever holds it has imported it."""
+    return value is not None and value is sys.modules.get("scipy.special")
+
+
+def _for_special(value: Any) -> Any:
+    """The stand-in for one of SciPy's functions, or else ``value``."""
+    name = value.__name__ if isinstance(value, np.ufunc) else ""
+    theirs = name in _SPECIAL and value is getattr(sys.modules.get("scipy.special"), name, None)
+    return _elementwise(name) if theirs else value
+
+
+@functools.cache
+def _elementwise(name: str) -> Any:
+    """One of `_SPECIAL`, for numbers and for arrays."""
+
+    def function(x: Any) -> Any:
+        out = np.empty(x.shape)
+        for index in np.ndindex(x.shape):
+            out[index] = function(x[index])
+        return out
+
+    @overload(function, jit_options=OPTIONS | INLINE, strict=False)
+    def choose(x: Any) -> Any:
+        if isinstance(x, types.Float | types.Integer | types.Boolean):
+            return _SPECIAL[name]
+        return function if isinstance(x, types.Array) else None
+
+    return function
+
+
 _SWAPS: dict[Any, Any] = {
     original: stand_in_for(original, scalar)
     for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: lgamma}).items()
@@ -136,6 +220,7 @@ _SWAPS |= {each: power_with(whole_power, _SWAPS.get(each, each)) for each in (po
 
 
 def swapped(value: Any) -> Any:
+    """The stand-in for a function, or else ``value`` itself."""
     if not (callable(value) and isinstance(value, Hashable)):
         return value
-    return _SWAPS.get(value) or for_special(value)
+    return _SWAPS.get(value) or _for_special(value)

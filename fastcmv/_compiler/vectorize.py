@@ -1,35 +1,158 @@
-"""Compile a user's function so that it inlines into a vector loop.
+"""Rewrite a user's function so that it inlines into a vector loop, and means what it did.
 
 One call of libm would stop the loop from vectorising, so ``np.sin``, ``math.exp``, ``**`` and the
-like are swapped for the package's own branch-free versions.
+like are swapped for the package's own branch-free versions. Functions are swapped in a copy of the
+globals, and operators by a compiler pass.
 """
 
 import functools
 import math
+import operator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba import types
+from numba.core import ir
+from numba.extending import intrinsic
 
-from fastcmv._compiler.function import UserFunction, read_signature
-from fastcmv._compiler.operators import VectorCompiler
-from fastcmv._compiler.rebuild import Rebuilder, module_with
-from fastcmv._compiler.special import is_special
-from fastcmv._compiler.stand_ins import absolute, swapped
-from fastcmv._numba.jit import INLINE, OPTIONS
+from fastcmv._compiler.function import FunctionCopier, UserFunction, module_with, read_signature
+from fastcmv._compiler.names import is_vector
+from fastcmv._compiler.passes import assign_before, call_before, call_in_place_of, compiler_with
+from fastcmv._compiler.stand_ins import (
+    REAL,
+    absolute,
+    is_special,
+    power_with,
+    product_for,
+    stand_in_for,
+    swapped,
+    whole_power,
+)
+from fastcmv._kernels import maths
+from fastcmv._numba.compat import NopythonTypeInference, ReconstructSSA, constant_of, definition_of
+from fastcmv._numba.jit import INLINE, OPTIONS, inlined
+
+_POWERS = (operator.pow, operator.ipow)
+
+
+@inlined
+def _real_power(base: Any, exponent: Any) -> Any:
+    return (base * 1.0) ** exponent
+
+
+@inlined
+def _reciprocal_power(base: Any, exponent: int) -> Any:
+    """Numba's own raises at zero, which the unused end of a pack may hold."""
+    return 1.0 / (base * 1.0) ** -exponent
+
+
+_OPERATORS = {
+    **{each: power_with(whole_power, stand_in_for(each, maths.pow)) for each in _POWERS},
+    **{each: stand_in_for(each, maths.remainder) for each in (operator.mod, operator.imod)},
+    operator.matmul: product_for(operator.matmul),
+}
+_NEGATIVE_POWERS = {each: power_with(_real_power, _OPERATORS[each]) for each in _POWERS}
+_RECIPROCALS = {each: power_with(_reciprocal_power, each, REAL) for each in _POWERS}
+
+
+def scalar_operator(function_ir: Any, operation: Any, right: Any) -> Any:
+    """The stand-in for a binary operator, or None if Numba's own vectorises.
+
+    LLVM turns a constant whole power into products, and a half into a square root.
+    """
+    exponent = constant_of(function_ir, right) if operation in _POWERS else None
+    source = definition_of(function_ir, right)
+    if operation in _POWERS and getattr(source, "op", "") == "unary" and source.fn is operator.neg:
+        return _NEGATIVE_POWERS[operation]
+    if isinstance(exponent, int) and exponent < 0:
+        return _RECIPROCALS[operation]
+    cheap = isinstance(exponent, int) or (isinstance(exponent, float) and exponent in (0.5, 2))
+    return None if cheap else _OPERATORS.get(operation)
+
+
+def _last_argument(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """The code of an intrinsic that returns its last argument."""
+    context.nrt.incref(builder, signature.args[-1], arguments[-1])
+    return arguments[-1]
+
+
+@intrinsic
+def _tuple(_: Any, items: Any) -> Any:
+    """Numba's own leaves a vector a vector, which ``(a, *x)`` could then not join."""
+    if not isinstance(items, types.BaseTuple):
+        return None
+    return types.BaseTuple.from_types(list(items))(items), _last_argument
+
+
+@intrinsic
+def _unshared(_: Any, target: Any, other: Any) -> Any:
+    """``other``, or a copy if it might overlap ``target``, as in ``a += a[::-1]``."""
+    if not all(isinstance(kind, types.Array) and kind.mutable for kind in (target, other)):
+        return other(target, other), _last_argument
+    copy = other.copy(layout="C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.get_function("array.copy", copy(other))(builder, arguments[1:])
+
+    return copy(target, other), generate
+
+
+def _may_be_a_view(function_ir: Any, variable: Any) -> bool:
+    source = definition_of(function_ir, variable)
+    return not (isinstance(source, ir.Const) or getattr(source, "op", "") in ("binop", "unary"))
+
+
+def _swap_operator(state: Any, block: Any, assignment: Any) -> None:
+    """Before types are known: call stand-ins in place of operators and of ``tuple``."""
+    old = assignment.value
+    if old.op == "inplace_binop" and _may_be_a_view(state.func_ir, old.rhs):
+        apart = call_before(block, assignment, _unshared, [old.lhs, old.rhs])
+        old.rhs = assign_before(block, assignment, apart)
+    if old.op.endswith("binop") and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
+        call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
+    elif old.op == "call" and len(old.args) == 1:
+        callee = definition_of(state.func_ir, old.func)
+        if isinstance(callee, ir.Global) and callee.value is tuple:
+            call_in_place_of(block, assignment, _tuple, list(old.args))
+
+
+def _refuse_tuple_arithmetic(state: Any, block: Any, assignment: Any) -> None:
+    """Tuples concatenate and compare as wholes, so a vector used that way must be an array."""
+    value = assignment.value
+    result = state.typemap[assignment.target.name]
+    slices = value.op.endswith("getitem") and isinstance(result, types.BaseTuple)
+    operands = (state.typemap[each.name] for each in value.list_vars())
+    if (slices or value.op.endswith("binop")) and any(map(is_vector, operands)):
+        raise TypeError("a vector that is unpacked with * cannot be used as an array")
+
+
+def _follow_numpy(state: Any, block: Any, assignment: Any) -> None:
+    """In NumPy a sum of boolean arrays is their "or". Inside a longer expression Numba counts."""
+    _refuse_tuple_arithmetic(state, block, assignment)
+    value = assignment.value
+    result = state.typemap[assignment.target.name]
+    of_flags = isinstance(result, types.Array) and result.dtype == types.boolean
+    if of_flags and value.op == "binop" and value.fn is operator.add:
+        value.fn = operator.or_
+
+
+_VectorCompiler = compiler_with(
+    {ReconstructSSA: _swap_operator, NopythonTypeInference: _follow_numpy}
+)
 
 
 @functools.cache
 def _with_vector_maths(module: Any) -> Any:
     swaps = {name: new for name, old in vars(module).items() if (new := swapped(old)) is not old}
-    return module_with(module, {**swaps, "random": None})  # also by any other name for numpy
+    return module_with(module, {**swaps, "random": None})  # however np.random is reached
 
 
 def _jit(function: FunctionType) -> Any:
     function.__globals__.setdefault("abs", absolute)
     function.__globals__.setdefault("pow", swapped(pow))
-    options = OPTIONS | INLINE | {"boundscheck": True, "pipeline_class": VectorCompiler}
+    options = OPTIONS | INLINE | {"boundscheck": True, "pipeline_class": _VectorCompiler}
     return numba.njit(**options)(function)
 
 
@@ -41,15 +164,24 @@ def _on_value(value: Any) -> Any:
     return swapped(value)
 
 
-def by_position(function: UserFunction, on_value: Any, jit: Any) -> tuple[Any, dict[str, Any]]:
-    """A dispatcher that takes every argument by position, and the compiled form of its defaults."""
-    top = Rebuilder(on_value, jit).function(function.python).py_func
+class Jitted(NamedTuple):
+    """A user's function, ready to be compiled."""
+
+    dispatcher: Any  # takes every argument by position
+    defaults: dict[str, Any]  # with helpers among them jitted too
+
+
+def by_position(function: UserFunction, on_value: Any, jit: Any) -> Jitted:
+    """Apply ``jit`` to a function and its helpers, and ``on_value`` to all else that they read."""
+    top = FunctionCopier(on_value, jit).function(function.python).py_func
     count = top.__code__.co_argcount + top.__code__.co_kwonlyargcount
     code = top.__code__.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
     defaults = read_signature(function.name, top, function.allowed)[1]
-    return jit(FunctionType(code, dict(top.__globals__), closure=top.__closure__)), defaults
+    positional = FunctionType(code, dict(top.__globals__), closure=top.__closure__)
+    return Jitted(jit(positional), defaults)
 
 
 @functools.cache
-def vectorized(function: UserFunction) -> tuple[Any, dict[str, Any]]:
+def vectorized(function: UserFunction) -> Jitted:
+    """The function for one particle at a time."""
     return by_position(function, _on_value, _jit)

@@ -6,9 +6,8 @@ from typing import Any
 
 from fastcmv._compiler.binding import bind
 from fastcmv._compiler.frame import Scope, Slot, TileLoop
-from fastcmv._compiler.function import UserFunction
+from fastcmv._compiler.function import UserFunction, python_function
 from fastcmv._compiler.loops import naming_the_function, tile_loop
-from fastcmv._compiler.rebuild import python_function
 from fastcmv._data.numbers import as_floats, read_only
 from fastcmv._errors import ModelError
 from fastcmv._measure.particles import Particles, select_tile

@@ -52,7 +52,7 @@ def _loop(function: UserFunction) -> tuple[Any, list[str]]:
     order = {name: i for i, name in enumerate(["cluster", "ages", *shared])}
     pick, compiled = (
         _picker(tuple(map(order.__getitem__, function.arguments))),
-        vectorized(function)[0],
+        vectorized(function).dispatcher,
     )
 
     @_jit
@@ -82,7 +82,7 @@ class ClusterFunction:
         kinds = zip(function.arguments, bind_number(model, name, slots).kinds, strict=True)
         self._vectors = {name for name, kind in kinds if name in slots and hasattr(kind, "ndim")}
         self._run, self._shared = _loop(function)
-        self._values = vectorized(function)[1]
+        self._values = vectorized(function).defaults
         if model.params or "p" not in self._values:
             self._values = self._values | {"p": by_name(model.params)}
 

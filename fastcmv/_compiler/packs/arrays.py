@@ -6,20 +6,23 @@ import operator
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload_method
 
-from fastcmv._compiler.forwarding import forward
-from fastcmv._compiler.packs.kinds import FLOATS, REAL, PackArray, allocate
-from fastcmv._compiler.packs.lifting import lifted
-from fastcmv._compiler.packs.pipeline import pack_jit, with_packs
-from fastcmv._compiler.packs.product import fill_product
-from fastcmv._numba.jit import INLINE
+from fastcmv._compiler.packs.kinds import FLOATS, WIDTH, PackArray, allocate, repeated
+from fastcmv._compiler.packs.lifting import lifted, pack_jit, with_packs
+from fastcmv._compiler.stand_ins import REAL, forward
+from fastcmv._numba.compat import cpu_features, value_of
+from fastcmv._numba.jit import INLINE, OPTIONS
 from fastcmv._numba.structs import WORD
 
+_ROWS = 6  # of a matrix at a time: more reuse each load, until the sums outgrow the registers
+_FUSE = list(OPTIONS["fastmath"])
+
 _unchecked = functools.partial(pack_jit, boundscheck=False)
-_root, _larger, _smaller = lifted(math.sqrt), lifted(np.maximum), lifted(np.minimum)
+_root = lifted(math.sqrt)
 
 
 @intrinsic
@@ -34,7 +37,7 @@ def _empty(_: Any, shape: Any) -> Any:
         words = [
             context.cast(builder, *each, types.int64) for each in zip(given, lengths, strict=True)
         ]
-        return allocate(context, builder, kind, words)._getvalue()
+        return value_of(allocate(context, builder, kind, words))
 
     return kind(shape), generate
 
@@ -47,6 +50,7 @@ def _flattened(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
 
 
 def _nested_shape(kind: Any) -> Any:
+    """The shape of nested tuples of numbers and packs, or None if they are anything else."""
     if not isinstance(kind, types.BaseTuple):
         return () if isinstance(kind, REAL) or kind == FLOATS else None
     rows = set(map(_nested_shape, kind))
@@ -64,7 +68,7 @@ def _array(_: Any, items: Any) -> Any:
         for i, leaf in enumerate(_flattened(builder, items, arguments[0])):
             pack = context.cast(builder, *leaf, FLOATS)
             context.pack_value(builder, FLOATS, pack, builder.gep(array.data, [WORD(i)]))
-        return array._getvalue()
+        return value_of(array)
 
     return kind(items), generate
 
@@ -102,7 +106,8 @@ def _extreme(pick: Any) -> Any:
 @_unchecked
 def _roll(vector: Any, shift: int) -> Any:
     n = len(vector)
-    out, at = _empty(n), shift % n
+    out = _empty(n)
+    at = shift % n
     for i in range(n):
         out[at] = vector[i]
         at = 0 if at + 1 == n else at + 1
@@ -127,12 +132,93 @@ def _by_rows(matrix: Any, vector: Any) -> Any:
     return out
 
 
+@intrinsic
+def _fill_product(_: Any, *kinds: Any) -> Any:
+    """``_fill_product(out, matrix, vector, work)``. ``work`` is new, and as long as ``vector``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        values = cgutils.unpack_tuple(builder, arguments[0])
+        arrays = zip(kinds, values, strict=True)
+        _Product(context, builder, *(_Array(context, builder, *each) for each in arrays)).emit()
+
+    return types.none(types.StarArgTuple.from_types(kinds)), generate
+
+
+class _Array:
+    """Emits the addresses of an array's items."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self._context = context
+        self._builder = builder
+        self.kind = kind
+        self._fields = context.make_array(kind)(context, builder, value)
+        self.length = builder.extract_value(self._fields.shape, 0)
+
+    def at(self, *index: Any) -> Any:
+        return cgutils.get_item_pointer(
+            self._context, self._builder, self.kind, self._fields, index
+        )
+
+
+class _Product:
+    """Emits a matrix that all particles share times a vector of packs.
+
+    It takes `_ROWS` rows and one piece of each pack at a time, so that the sums stay in registers.
+    """
+
+    def __init__(self, context: Any, builder: Any, *arrays: _Array) -> None:
+        self._context = context
+        self._builder = builder
+        self._out, self._matrix, self._vector, self._work = arrays
+        # The sums fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+        lanes = 32 if "+avx512f" in cpu_features(context) else 8
+        self._piece = ir.VectorType(ir.DoubleType(), lanes)
+
+    def emit(self) -> None:
+        builder = self._builder
+        columns = self._vector.length
+        with cgutils.for_range(builder, WORD(WIDTH // self._piece.count)) as piece:
+            # Copy the pieces side by side, since a tile's rows compete for the same cache sets.
+            with cgutils.for_range(builder, columns) as j:
+                value = builder.load(self._of(self._vector.at(j.index), piece.index), align=8)
+                builder.store(value, self._of(self._work.at(WORD(0)), j.index), align=8)
+            rows = cgutils.for_range_slice(builder, WORD(0), self._out.length, WORD(_ROWS))
+            with rows as (first, _):
+                self._block(first, piece.index)
+
+    def _of(self, pack: Any, piece: Any) -> Any:
+        return self._builder.gep(self._builder.bitcast(pack, self._piece.as_pointer()), [piece])
+
+    def _block(self, first: Any, piece: Any) -> None:
+        """Emit the rows from ``first`` on. Those past the matrix's end repeat its last row."""
+        builder = self._builder
+        last = builder.sub(self._out.length, WORD(1))
+        rows = [builder.add(first, WORD(i)) for i in range(_ROWS)]
+        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+        sums = [cgutils.alloca_once(builder, self._piece, zfill=True) for _ in rows]
+        with cgutils.for_range(builder, self._vector.length) as j:
+            values = builder.load(self._of(self._work.at(WORD(0)), j.index), align=8)
+            for row, total in zip(rows, sums, strict=True):
+                term = builder.fmul(self._entry(row, j.index), values, flags=_FUSE)
+                builder.store(builder.fadd(builder.load(total), term, flags=_FUSE), total)
+        for row, total in zip(rows, sums, strict=True):
+            builder.store(builder.load(total), self._of(self._out.at(row), piece), align=8)
+
+    def _entry(self, row: Any, column: Any) -> Any:
+        context = self._context
+        builder = self._builder
+        dtype = self._matrix.kind.dtype
+        entry = context.unpack_value(builder, dtype, self._matrix.at(row, column))
+        number = context.cast(builder, entry, dtype, types.float64)
+        return repeated(builder, number, self._piece.count)
+
+
 @_unchecked
 def _by_blocks(matrix: Any, vector: Any) -> Any:
     if matrix.shape[1] != len(vector):
         raise ValueError("incompatible array sizes for a product")
     out = _empty(len(matrix))
-    fill_product(out, matrix, vector, _empty(len(vector)))
+    _fill_product(out, matrix, vector, _empty(len(vector)))
     return out
 
 
@@ -166,8 +252,8 @@ def _is_vector(kind: Any) -> bool:
 _OF_VECTORS = {
     "sum": _sum,
     "mean": _mean,
-    "max": _extreme(_larger),
-    "min": _extreme(_smaller),
+    "max": _extreme(lifted(np.maximum)),
+    "min": _extreme(lifted(np.minimum)),
     "copy": _unchecked(lambda vector: 1.0 * vector),
 }
 

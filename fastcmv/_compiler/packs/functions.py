@@ -1,4 +1,4 @@
-"""Compile a user's function for packs, if it can be."""
+"""Compile a user's function for packs, if it can be, and emit the tile loop that calls it."""
 
 import functools
 import math
@@ -9,20 +9,21 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numba.core import cgutils
 
 import fastcmv
 from fastcmv import logpdf
-from fastcmv._compiler.binding import Bound
-from fastcmv._compiler.frame import Argument, Bundle, Generator
+from fastcmv._compiler.binding import Bound, tuple_type, type_of
+from fastcmv._compiler.emitter import Emitter
+from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
+from fastcmv._compiler.function import module_with
 from fastcmv._compiler.packs.arrays import ARRAY_FUNCTIONS, summed_over_channels
-from fastcmv._compiler.packs.kinds import FLOATS, PackArray
-from fastcmv._compiler.packs.lifting import lifted
-from fastcmv._compiler.packs.pipeline import pack_jit
-from fastcmv._compiler.rebuild import module_with
-from fastcmv._compiler.signatures import tuple_type, type_of
-from fastcmv._compiler.special import is_special
-from fastcmv._compiler.stand_ins import swapped
+from fastcmv._compiler.packs.kinds import FLOATS, VECTOR, WIDTH, PackArray, view_of
+from fastcmv._compiler.packs.lifting import lifted, pack_jit
+from fastcmv._compiler.stand_ins import is_special, swapped
 from fastcmv._compiler.vectorize import by_position
+from fastcmv._numba.compat import value_of
+from fastcmv._numba.structs import WORD
 
 _DENSITIES = (
     logpdf.normal,
@@ -35,6 +36,7 @@ _OF_NUMBERS = (min, max, float, np.isscalar)  # on arrays they are not elementwi
 
 
 def _for_packs(value: Any) -> Any:
+    """What takes the place of a module or a function that the user's code reads."""
     if any(value is module for module in (np, math, np.linalg, logpdf)) or is_special(value):
         return _module_for_packs(value)
     if value is fastcmv:
@@ -79,7 +81,8 @@ def _pack_type(argument: Argument) -> Any:
 @functools.cache
 def on_packs(bound: Bound) -> tuple[Any, dict[str, Any]] | None:
     """The compiled function and its defaults, or None if it does not suit packs."""
-    given, function = dict(bound.arguments), bound.function
+    given = dict(bound.arguments)
+    function = bound.function
     dispatcher, defaults = by_position(function, _for_packs, _jit)
 
     def kind(name: str) -> Any:
@@ -97,3 +100,41 @@ def on_packs(bound: Bound) -> tuple[Any, dict[str, Any]] | None:
         return None
     compiled = dispatcher.overloads[kinds]
     return None if isinstance(compiled.signature.return_type, types.List) else (compiled, defaults)
+
+
+class PackEmitter(Emitter):
+    """Takes 64 particles a turn. The last pack may run past the live lanes."""
+
+    width = WIDTH
+
+    def _compiled(self, bound: Bound) -> Any:
+        return on_packs(bound)
+
+    def _rows(self, kind: PackArray, data: Any, row: Any, shape: Shape) -> Any:
+        """The tile's own rows serve as the array, with no copy."""
+        first = self._cell(data, row)
+        lengths = [*map(WORD, shape or (1,))]
+        return value_of(view_of(self._context, self._builder, kind, first, lengths, self._tile))
+
+    def _argument(self, argument: Argument, kind: Any) -> Any:
+        if not (isinstance(argument, Slot) and argument.varies):
+            return super()._argument(argument, kind)
+        data = self._field(argument.field)
+        row = WORD(argument.offset)
+        if argument.shape:
+            return self._rows(kind, data, row, argument.shape)
+        place = self._builder.bitcast(self._cell(data, row), VECTOR.as_pointer())
+        return self._builder.load(place, align=8)
+
+    def _open_out(self, bound: Bound, kind: Any, row: Any) -> Any:
+        with cgutils.for_range(self._builder, WORD(bound.size)) as loop:
+            zero = self._context.get_constant(types.float64, 0.0)
+            self._store_number(zero, types.float64, self._builder.add(row, loop.index))
+        return self._rows(kind, self._out, row, bound.shape)
+
+    def _close_out(self, bound: Bound, kind: Any, out: Any, row: Any) -> None:
+        """It was written in place."""
+
+    def _store_number(self, value: Any, kind: Any, row: Any) -> None:
+        place = self._builder.bitcast(self._cell(self._out, row), VECTOR.as_pointer())
+        self._builder.store(self._context.cast(self._builder, value, kind, FLOATS), place, align=8)

@@ -5,15 +5,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typeconv import Conversion
 from numba.extending import lower_cast, models, register_model
 
+from fastcmv._compiler.stand_ins import REAL
+from fastcmv._numba.compat import Conversion
 from fastcmv._numba.structs import WORD, borrow_array
 
-WIDTH = 64
+WIDTH = 64  # wider packs spread the cost of loops and allocations, but fill the cache sooner
 VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _UNALIGNED = ir.LiteralStructType([VECTOR], packed=True)  # LLVM would assume 512-byte alignment
-REAL = (types.Float, types.Integer, types.Boolean)
 
 
 class Pack(types.Type):
@@ -30,7 +30,8 @@ class Pack(types.Type):
         return FLOATS if self == FLOATS and isinstance(other, REAL) else None
 
 
-FLOATS, FLAGS = Pack(types.float64), Pack(types.boolean)
+FLOATS = Pack(types.float64)
+FLAGS = Pack(types.boolean)
 
 
 class PackArray(types.Array):
@@ -47,10 +48,9 @@ class PackArray(types.Array):
         return PackArray(dtype or self.dtype, self.ndim if ndim is None else ndim, readonly)
 
     def unify(self, typing: Any, other: Any) -> Any:
-        same = isinstance(other, PackArray) and self.copy(readonly=True) == other.copy(
-            readonly=True
-        )
-        return self.copy(readonly=True) if same else None
+        common = self.copy(readonly=True)
+        same = isinstance(other, PackArray) and other.copy(readonly=True) == common
+        return common if same else None
 
 
 register_model(PackArray)(models.ArrayModel)
@@ -79,7 +79,8 @@ def holds_packs(kind: Any) -> bool:
 
 def repeated(builder: Any, number: Any, count: int) -> Any:
     """Emit a vector of so many copies of a number."""
-    index, blank = ir.IntType(32), ir.VectorType(number.type, count)(ir.Undefined)
+    index = ir.IntType(32)
+    blank = ir.VectorType(number.type, count)(ir.Undefined)
     first = builder.insert_element(blank, number, index(0))
     return builder.shuffle_vector(first, first, ir.VectorType(index, count)(None))
 
@@ -111,6 +112,7 @@ def view_of(
 
 
 def allocate(context: Any, builder: Any, kind: PackArray, shape: list[Any]) -> Any:
+    """Emit a new array of packs, as a structure to finish. A negative length raises."""
     size = WORD(8 * WIDTH)
     for length in shape:
         with cgutils.if_unlikely(builder, builder.icmp_unsigned(">", length, WORD(2**24))):

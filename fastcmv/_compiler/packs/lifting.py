@@ -1,19 +1,19 @@
-"""Lift a function of numbers to packs, and to arrays of packs, as a ufunc would."""
+"""Lift functions and operators of numbers to packs, and to arrays of packs, as a ufunc would."""
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, ir as numba_ir
 from numba.extending import intrinsic
 
-from fastcmv._compiler.forwarding import Callee, forward
 from fastcmv._compiler.packs.kinds import (
     FLAGS,
     FLOATS,
-    REAL,
     VECTOR,
     WIDTH,
     Pack,
@@ -21,8 +21,14 @@ from fastcmv._compiler.packs.kinds import (
     allocate,
     holds_packs,
 )
+from fastcmv._compiler.passes import call_in_place_of, compiler_with
+from fastcmv._compiler.stand_ins import REAL, Callee, forward
+from fastcmv._compiler.vectorize import scalar_operator
+from fastcmv._numba.compat import ReconstructSSA, value_of
+from fastcmv._numba.jit import INLINE, OPTIONS
 from fastcmv._numba.structs import WORD
 
+_NOT_ELEMENTWISE = (operator.is_, operator.is_not, operator.contains, operator.not_)
 _INSTRUCTIONS = {
     operator.add: "fadd",
     operator.sub: "fsub",
@@ -36,12 +42,14 @@ class _Lifted:
     """``function`` for given kinds of packs and numbers."""
 
     def __init__(self, typing: Any, function: Any, kinds: list[Any]) -> None:
-        self._function, self._kinds = function, kinds
+        self._function = function
+        self._kinds = kinds
         self._scalars = tuple(getattr(kind, "scalar", kind) for kind in kinds)
         self._callee = Callee(typing, function, self._scalars)
         self.result: Any = {types.float64: FLOATS, types.boolean: FLAGS}.get(self._callee.result)
 
     def emit(self, context: Any, builder: Any, values: list[Any]) -> Any:
+        """Emit one vector instruction if there is one, and else a loop over the lanes."""
         given = list(zip(values, self._kinds, strict=True))
         if self._function in _INSTRUCTIONS and self.result == FLOATS:
             packs = [context.cast(builder, value, kind, FLOATS) for value, kind in given]
@@ -61,6 +69,7 @@ class _Lifted:
     def emit_over_arrays(
         self, context: Any, builder: Any, kinds: tuple[Any, ...], values: list[Any], stretches: bool
     ) -> Any:
+        """Emit a loop over the items of the vectors among ``values``, into a new array."""
         arrays = {
             i: context.make_array(kind)(context, builder, values[i])
             for i, kind in enumerate(kinds)
@@ -77,10 +86,11 @@ class _Lifted:
                 items[i] = context.unpack_value(builder, kinds[i].dtype, place)
             result = self.emit(context, builder, items)
             context.pack_value(builder, self.result, result, builder.gep(out.data, [loop.index]))
-        return out._getvalue()
+        return value_of(out)
 
 
 def _spill(builder: Any, pack: Any) -> Any:
+    """Put a pack on the stack, where a loop can index its lanes."""
     return builder.bitcast(cgutils.alloca_once_value(builder, pack), ir.DoubleType().as_pointer())
 
 
@@ -90,7 +100,8 @@ def _broadcast(context: Any, builder: Any, arrays: dict[int, Any], stretches: bo
     singles = {
         i: builder.icmp_signed("==", n, WORD(1 if stretches else -1)) for i, n in lengths.items()
     }
-    length, strides = WORD(1), {}
+    length = WORD(1)
+    strides = {}
     for i in arrays:
         length = builder.select(singles[i], length, lengths[i])
     for i, array in arrays.items():
@@ -103,7 +114,11 @@ def _broadcast(context: Any, builder: Any, arrays: dict[int, Any], stretches: bo
 
 @functools.cache
 def lifted(function: Any, over_arrays: bool = True, stretches: bool = True) -> Any:
-    """``function`` as it was, and now also for packs."""
+    """``function`` as it was, and now also for packs.
+
+    With ``over_arrays`` it acts on each item of a vector. With ``stretches`` a vector of length
+    one then broadcasts.
+    """
 
     def lift(typing: Any, *kinds: Any) -> Any:
         if not any(map(holds_packs, kinds)):
@@ -128,3 +143,62 @@ def lifted(function: Any, over_arrays: bool = True, stretches: bool = True) -> A
         return result(types.StarArgTuple.from_types(kinds)), generate
 
     return intrinsic(lift)
+
+
+def with_packs(original: Any, replacement: Any, when: Callable[[Any], bool] = holds_packs) -> Any:
+    """Calls ``replacement`` if an argument holds packs, and else ``original``."""
+
+    def choose(typing: Any, *kinds: Any) -> Any:
+        return forward(typing, replacement if any(map(when, kinds)) else original, kinds)
+
+    return intrinsic(choose)
+
+
+@functools.cache
+def _in_place(original: Any, plain: Any) -> Any:
+    """The operator ``original``, such as ``+=``, given its ``plain`` form for packs."""
+
+    def update(target: Any, other: Any) -> Any:
+        target[:] = plain(target, other)
+        return target
+
+    updating = pack_jit(update)
+
+    def choose(typing: Any, *kinds: Any) -> Any:
+        if isinstance(kinds[0], types.BaseTuple):  # perhaps a list, whose aliases would change
+            return None
+        if isinstance(kinds[0], PackArray):
+            return forward(typing, updating, kinds)
+        return forward(typing, original if isinstance(kinds[0], types.Array) else plain, kinds)
+
+    return intrinsic(choose)
+
+
+def _operator(function_ir: Any, expression: Any) -> Any:
+    from fastcmv._compiler.packs.arrays import MATMUL  # which imports this module
+
+    if expression.fn is operator.matmul:
+        return MATMUL
+    if expression.op == "unary":
+        return lifted(expression.fn)
+    function = expression.immutable_fn if expression.op == "inplace_binop" else expression.fn
+    plain = lifted(scalar_operator(function_ir, function, expression.rhs) or function)
+    return _in_place(expression.fn, plain) if expression.op == "inplace_binop" else plain
+
+
+def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
+    old = assignment.value
+    if old.op == "build_list" and old.items:  # changing it then fails to type
+        assignment.value = numba_ir.Expr.build_tuple(old.items, old.loc)
+    elif old.op.endswith(("unary", "binop")) and old.fn not in _NOT_ELEMENTWISE:
+        operands = [old.value] if old.op == "unary" else [old.lhs, old.rhs]
+        call_in_place_of(block, assignment, _operator(state.func_ir, old), operands)
+
+
+_PackCompiler = compiler_with({ReconstructSSA: _lift_operator})
+
+
+def pack_jit(function: Any, *, boundscheck: bool = True) -> Any:
+    """Like ``njit``, but every operator in the function also takes packs."""
+    own = {"boundscheck": boundscheck, "pipeline_class": _PackCompiler, "no_cpython_wrapper": True}
+    return numba.njit(**OPTIONS | INLINE | own)(function)
