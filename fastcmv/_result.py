@@ -40,8 +40,8 @@ class Result:
     def take(self, rows: Any) -> "Result":
         """The same result with only these rows."""
         names = ("times", "mean", "var", "ess", "resampled", "log_mass", "index")
-        columns = {name: all_ for name in names if (all_ := getattr(self, name)) is not None}
-        changes: dict[str, Any] = {name: column[rows] for name, column in columns.items()}
+        columns = {name: getattr(self, name) for name in names}
+        changes = {name: column[rows] for name, column in columns.items() if column is not None}
         records = {name: column[rows] for name, column in self.records.items()}
         return dataclasses.replace(self, records=records, **changes)
 
@@ -49,14 +49,15 @@ class Result:
         """A table indexed by the user's own times. Components are ``mean_0``, ``mean_1``, ..."""
         import pandas as pd
 
-        own = ("mean", "var", "ess", "resampled", "log_mass")
+        names = ("mean", "var", "ess", "resampled", "log_mass")
+        own = [(name, getattr(self, name)) for name in names]
         columns: dict[str, Any] = {}
-        for name, values in [*((name, getattr(self, name)) for name in own), *self.records.items()]:
-            for at in np.ndindex(values.shape[1:]):
-                label = "_".join([name, *map(str, at)])
-                while label in columns:
+        for name, values in [*own, *self.records.items()]:
+            for component in np.ndindex(values.shape[1:]):
+                label = "_".join([name, *map(str, component)])
+                while label in columns:  # a record may be called "mean" too
                     label = f"record_{label}"
-                columns[label] = values[:, *at]
+                columns[label] = values[:, *component]
         index = pd.Index(self.times, name="t") if self.index is None else self.index.copy()
         return pd.DataFrame(columns, index=index)
 

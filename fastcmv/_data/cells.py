@@ -25,7 +25,8 @@ class Cells:
     """
 
     def __init__(self, points: Any, masses: Any, shape: Any = None) -> None:
-        points, masses = as_floats(points, "points"), as_floats(masses, "masses")
+        points = as_floats(points, "points")
+        masses = as_floats(masses, "masses")
         if points.ndim not in (1, 2) or not points.size:
             raise ValueError(f"points must have shape (n,) or (n, dimensions), not {points.shape}")
         if masses.shape not in ((), points.shape[:1]):
@@ -56,7 +57,8 @@ class Cells:
         >>> Cells.grid([(0, 1), (0, 3)], (2, 3)).points[1]
         array([0.25, 1.5 ])
         """
-        given, counts = as_floats(bounds, "bounds"), _counts(shape)
+        given = as_floats(bounds, "bounds")
+        counts = _counts(shape)
         box = np.atleast_2d(given)
         if box.shape[1:] != (2,) or not (np.isfinite(box).all() and (np.diff(box) > 0).all()):
             raise ValueError(
@@ -64,9 +66,12 @@ class Cells:
             )
         if len(counts) not in (1, len(box)):
             raise ValueError(f"shape must be one count, or one for each of {len(box)} axes")
-        counts *= len(box) // len(counts)
+        if len(counts) == 1:
+            counts *= len(box)
         widths = (box[:, 1] - box[:, 0]) / counts
-        with room_for(4.0 * len(box) * math.prod(counts), f"a grid of shape {counts}"):
+        n_coordinates = len(box) * math.prod(counts)
+        # The indices, the points and two temporary arrays are held at once.
+        with room_for(4.0 * n_coordinates, f"a grid of shape {counts}"):
             points = box[:, 0] + (np.indices(counts).reshape(len(box), -1).T + 0.5) * widths
         return cls(points if given.ndim == 2 else points[:, 0], widths.prod(), counts)
 
@@ -81,6 +86,7 @@ class Cells:
 
 
 def _counts(shape: Any) -> tuple[int, ...]:
+    """The number of cells along each axis."""
     counts = np.atleast_1d(as_floats(shape, "shape")).tolist()
     if not counts or not all(isinstance(n, float) and n >= 1 and n.is_integer() for n in counts):
         raise ValueError(f"shape must hold whole numbers of 1 or more, not {shape!r}")

@@ -9,43 +9,60 @@ import numpy as np
 from fastcmv._data.dates import Calendar
 from fastcmv._data.numbers import read_only
 from fastcmv._data.observations import Observations
-from fastcmv._data.timing import Grid
+from fastcmv._data.times import RegularTimes
 from fastcmv._numba.arrays import Floats
 
 
-class Held(NamedTuple):
+class HeldInput(NamedTuple):
     """The value of one input that is in force, and those already known for later times."""
 
     name: str
     times: Floats
     values: Floats
-    precision: float
+    precision: float  # the relative rounding error of `times`
     per_gap: bool  # it was given with one row for each gap of a path
+    # Where only the rows to come can tell the `t` of a date (see `Clock.date`), the last values
+    # wait with a time of infinity. These are their dates, as the calendar counts them.
+    waiting_dates: Floats = np.empty(0)
+
+    @classmethod
+    def from_saved(cls, saved: list[Any]) -> "HeldInput":
+        """From its fields as JSON gives them back."""
+        held = cls(*saved)
+        return held._replace(
+            times=np.array(held.times, float),
+            values=read_only(np.array(held.values, float)),
+            waiting_dates=np.array(held.waiting_dates, float),
+        )
 
 
 class Clock(NamedTuple):
-    """Where a filter stands in its data."""
+    """Where a filter stands in its data. The names of the fields are part of a checkpoint."""
 
     # Fixed by the first piece.
-    kind: str
+    kind: str  # "path" or "samples"
     n_channels: int
     columns: tuple[str, ...] | None
     flat: bool  # the data was one-dimensional
-    start: float
+    start: float  # when the initial law holds
     explicit_t0: bool
     calendar: Calendar | None  # the origin and the unit of dates
     # Moved by each piece.
-    time: float
-    precision: float
+    time: float  # of the last row
+    precision: float  # the relative rounding error of the coarsest times so far
     n_steps: int = 0
     last: tuple[float, ...] = ()  # the last row of `levels`; empty before the first piece
-    grid: Grid | None = None
-    inputs: tuple[Held, ...] = ()
+    grid: RegularTimes | None = None  # which a piece without times continues
+    inputs: tuple[HeldInput, ...] = ()
+    # The last row's date as the calendar counts it, where that may differ from `time`: if dates
+    # only label the rows, or are moved onto whole days.
+    date: float | None = None
 
     @classmethod
     def before(cls, observations: Observations, map_dt: float | None) -> "Clock":
         """The clock before a first piece. ``map_dt`` is the step of a map in discrete time."""
-        timing, start = observations.timing, observations.t0
+        timing = observations.timing
+        start = observations.t0
         if math.isnan(start):
             missing = "times= or dt=" if timing.times is None else "t0=, where the first begins,"
             raise ValueError(
@@ -53,10 +70,15 @@ class Clock(NamedTuple):
                 f"need {missing} unless they continue a Filter"
             )
         calendar = timing.calendar
-        if calendar is not None and map_dt is not None:
+        date = None
+        if calendar is not None and calendar.by_row:
+            first = observations.index[:1]  # NaT if increments came without the date of their start
+            date = float(calendar.elapsed(first, "t0")[0]) if first[0] == first[0] else -math.inf
+        elif calendar is not None and map_dt is not None:
             calendar = calendar.for_map(map_dt)
             if start and observations.index is not None and observations.kind == "path":
-                start = float(calendar.elapsed(observations.index[:1], "observations")[0])
+                starts = calendar.elapsed(observations.index[:1], "observations")
+                start = (calendar.to_whole_days(starts) if calendar.rounds_days else starts).item()
         return cls(
             kind=observations.kind,
             n_channels=observations.n_channels,
@@ -68,6 +90,7 @@ class Clock(NamedTuple):
             time=start,
             precision=timing.precision,
             grid=observations.grid,
+            date=date,
         )
 
     @property
@@ -84,16 +107,15 @@ class Clock(NamedTuple):
         """The clock that ``to_json`` wrote."""
         try:
             saved = json.loads(text)
+            calendar = saved["calendar"] and Calendar(*saved["calendar"])
             restored: dict[str, Any] = {
                 "columns": saved["columns"] and tuple(saved["columns"]),
-                "calendar": saved["calendar"] and Calendar(*saved["calendar"]),
+                "calendar": calendar and calendar._replace(holidays=tuple(calendar.holidays)),
                 "last": tuple(saved["last"]),
-                "grid": saved["grid"] and Grid(*saved["grid"]),
-                "inputs": tuple(
-                    Held(name, np.array(times, float), read_only(np.array(values, float)), *rest)
-                    for name, times, values, *rest in saved["inputs"]
-                ),
+                "grid": saved["grid"] and RegularTimes(*saved["grid"]),
+                "inputs": tuple(map(HeldInput.from_saved, saved["inputs"])),
             }
+            saved.setdefault("date", None)  # a checkpoint of version 1 may have none
             return cls(**{field: saved[field] for field in cls._fields} | restored)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"the saved clock is damaged: {error!r}") from None

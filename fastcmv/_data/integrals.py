@@ -27,7 +27,9 @@ class Integrals:
     @cached_property
     def dz(self) -> Floats:
         """Shape (K, k)."""
-        return self._finished(self._lines[1][self.kept[1:] - 1] - self._average, self.missing)
+        _, ends = self._lines
+        increments = ends[self.kept[1:] - 1]
+        return self._masked(increments - self._average, self.missing)
 
     @cached_property
     def s(self) -> Floats:
@@ -37,21 +39,26 @@ class Integrals:
     @cached_property
     def seen(self) -> Floats:
         """``s`` of the straight lines through the fine record."""
-        (starts, ends), (gaps, k) = self._lines, self.missing.shape
-        centred, change = (starts + ends) / 2 - self._average[self._gap], ends - starts
+        starts, ends = self._lines
+        gaps, k = self.missing.shape
+        # The mean of a product of two lines is that of their midpoints, plus 1/12 of that of
+        # their changes.
+        centred = (starts + ends) / 2 - self._average[self._gap]
+        change = ends - starts
         with room_for(3.0 * gaps * k * k, f"the integral s of {k} channels"):
             seen = np.empty((gaps, k, k))
         for i in range(k):
             seen[:, i] = self._integrate(centred[:, [i]] * centred + change[:, [i]] * change / 12)
-        return self._finished(seen, self.missing[:, :, None] | self.missing[:, None, :])
+        return self._masked(seen, self.missing[:, :, None] | self.missing[:, None, :])
 
     @cached_property
     def unseen(self) -> Floats:
         """Shape (K, k): what Brownian bridges of unit noise add to ``s`` between known values."""
+        # A bridge of length h has ∫ variance = h²/6, and its integral has variance h³/12.
         before, after = self._neighbours
         span = self.times[after[1:]] - self.times[before[:-1]]
         lengths = self._lengths[self._gap]
-        return self._finished(self._integrate(span / 6 - span**2 / (12 * lengths)), self.missing)
+        return self._masked(self._integrate(span / 6 - span**2 / (12 * lengths)), self.missing)
 
     def aligned(self, rows: int, channels: Any) -> "Integrals":
         """For ``rows`` rows of results: a first row with no gap of its own is missing."""
@@ -70,14 +77,17 @@ class Integrals:
 
     @property
     def _lengths(self) -> Floats:
+        """The length of each gap, as a column."""
         return np.diff(self.times[self.kept])[:, None]
 
     @property
     def _neighbours(self) -> tuple[Integers, Integers]:
         """The nearest rows at or before, and at or after, in which each channel is known."""
-        rows, unknown = np.arange(len(self.times))[:, None], np.isnan(self.levels)
+        rows = np.arange(len(self.times))[:, None]
+        unknown = np.isnan(self.levels)
         before = np.maximum.accumulate(np.where(unknown, 0, rows))
-        return before, np.minimum.accumulate(np.where(unknown, rows[-1], rows)[::-1])[::-1]
+        after = np.minimum.accumulate(np.where(unknown, rows[-1], rows)[::-1])[::-1]
+        return before, after
 
     @property
     def _lines(self) -> tuple[Floats, Floats]:
@@ -91,14 +101,16 @@ class Integrals:
 
     @cached_property
     def _average(self) -> Floats:
+        """Ȳ, counted from the Y at the start of each gap."""
         starts, ends = self._lines
         return self._integrate((starts + ends) / (2 * self._lengths[self._gap]))
 
     def _integrate(self, values: Floats) -> Floats:
+        """The integral over each gap of what has these means over the fine steps."""
         return np.add.reduceat(values * np.diff(self.times)[:, None], self.kept[:-1])
 
     @staticmethod
-    def _finished(values: Floats, missing: Any) -> Floats:
+    def _masked(values: Floats, missing: Any) -> Floats:
         values[missing] = np.nan
         return read_only(values)
 

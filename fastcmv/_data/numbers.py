@@ -1,4 +1,4 @@
-"""Arrays of float64 from lists, arrays of any layout, masked arrays and pandas objects."""
+"""Arrays of float64 from lists, arrays of any layout, masked arrays and tables."""
 
 import datetime
 import math
@@ -7,23 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from fastcmv._data.containers import as_pandas, is_pandas
 from fastcmv._numba.arrays import Floats
 
+# Types that float() or NumPy would turn into a wrong number, and what to tell the user.
 _NOT_NUMBERS = (
     ((str, bytes), "text; convert it with pandas.to_numeric, or leave it out"),
     ((complex, np.complexfloating), "complex numbers; give the real and imaginary parts apart"),
     (
         (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64),
-        "dates or durations; these belong in the index or in times=",
+        "dates or durations; these belong in the index or in times=, not among the values",
     ),
 )
-
-
-def is_pandas(value: object, *classes: str) -> bool:
-    """Whether ``value`` is of one of these pandas classes, without importing pandas."""
-    if isinstance(value, list | np.ndarray) or "pandas" not in sys.modules:
-        return False
-    return isinstance(value, tuple(getattr(sys.modules["pandas"], name) for name in classes))
 
 
 def as_floats(value: Any, name: str) -> Floats:
@@ -35,6 +30,7 @@ def as_floats(value: Any, name: str) -> Floats:
         floats = np.full(value.shape, np.nan)
         floats[~np.ma.getmaskarray(value)] = as_floats(value.compressed(), name)
         return floats
+    value = as_pandas(value)
     if is_pandas(value, "DataFrame"):
         return _from_frame(value, name)
     if isinstance(value, list | tuple) and _has_masked_rows(value):
@@ -74,6 +70,7 @@ def read_only(array: Floats) -> Floats:
 
 
 def _has_masked_rows(rows: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether a masked array lies at any depth of these nested lists."""
     types = set(map(type, rows))
     if any(issubclass(each, np.ma.MaskedArray) for each in types):
         return True
@@ -90,6 +87,7 @@ def _from_frame(frame: Any, name: str) -> Floats:
 
 
 def _from_objects(array: Any, name: str) -> Floats:
+    """Convert item by item, so that an error can name the row."""
     floats = np.empty(array.shape)
     for position, item in np.ndenumerate(array):
         try:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fastcmv._data.containers import split_labels
 from fastcmv._data.integrals import Integrals
-from fastcmv._data.numbers import as_float, as_floats, first_row, is_pandas, read_only
-from fastcmv._data.timing import Grid, Timing, prepend_label, read_timing
+from fastcmv._data.numbers import as_float, as_floats, first_row, read_only
+from fastcmv._data.times import RegularTimes, Timing, prepend_label, read_timing
 from fastcmv._numba.arrays import Floats
 
 
@@ -18,9 +19,11 @@ class Observations:
     """Data and its times, made by ``from_path``, ``from_increments`` or ``from_samples``.
 
     The data has a row for each time and a column for each channel, and may be a list, an array
-    or a pandas object, whose index gives the times. NaN, masked and ``pd.NA`` mean missing.
+    or an object of pandas, polars, Arrow or xarray. An index or a time coordinate gives the times.
+    NaN, null, masked and ``pd.NA`` mean missing.
     A path may also be a stack of images, each of which is flattened row by row.
     Dates need a ``time_unit`` such as ``"1D"``; the model's ``t`` counts it from ``t0``.
+    ``"1B"`` counts business days, and ``"row"`` counts rows, which the dates then only label.
 
     >>> Observations.from_samples([1.2, None, 0.7], dt=0.5).times
     array([0. , 0.5, 1. ])
@@ -70,17 +73,12 @@ class Observations:
     def _read(
         cls, form: str, data: Any, times: Any, dt: Any, t0: Any, time_unit: Any
     ) -> "Observations":
-        rows = _read_rows(data, "dy" if form == "increments" else "y", 2 + (form != "samples"))
-        image = rows.shape[1:] if rows.ndim > 2 else ()
-        index = columns = None
-        if is_pandas(data, "Series", "DataFrame"):
-            index = data.index
-            names = tuple(data.columns) if data.ndim == 2 else (data.name,)
-            columns = None if names == (None,) else names
+        values, index, columns = split_labels(data)
+        rows = _read_rows(values, form)
         timing = read_timing(form, len(rows), index, times, dt, t0, time_unit)
-        return cls(
-            form, rows.reshape(len(rows), -1) if image else rows, timing, columns, None, image
-        )
+        if rows.ndim <= 2:
+            return cls(form, rows, timing, columns)
+        return cls(form, rows.reshape(len(rows), -1), timing, columns, image=rows.shape[1:])
 
     def coarsen(self, k: int) -> "Observations":
         """Every k-th time of a path, and its last, with the ``integrals`` of Y over the new gaps.
@@ -92,7 +90,8 @@ class Observations:
         """
         if self.form == "samples":
             raise ValueError("only a path or its increments can be coarsened; slice the samples")
-        stride, last = as_float(k, "k"), len(self) - 1
+        stride = as_float(k, "k")
+        last = len(self) - 1
         if isinstance(k, bool) or not stride >= 1 or stride % 1:
             raise ValueError(f"k must be a whole number of 1 or more, not {k!r}")
         if not last or np.isnan(self.times).any():
@@ -106,6 +105,8 @@ class Observations:
         else:
             integrals = Integrals(finer.times, finer.levels, finer.kept[kept], missing)
         labels = None if self.index is None else self.index[kept]
+        if self.timing.by_row and len(self.timing.labels) < len(self):
+            labels = self.index[kept[1:]]  # the start may have no date
         timing = self.timing._replace(
             times=self.times[kept], labels=labels, spacing=None, numbered=False
         )
@@ -134,20 +135,22 @@ class Observations:
         return float(self.times[0])
 
     @property
-    def grid(self) -> Grid | None:
+    def grid(self) -> RegularTimes | None:
         """The regular times that the rows fall on, if no times were given and these are known."""
         timing = self.timing
         if timing.spacing is not None:
-            return Grid(timing.t0 or 0.0, timing.spacing)
-        counts_rows = self.form == "samples" or (self.form == "path" and timing.numbered)
-        if timing.times is None and counts_rows:
-            return Grid(0.0 if self.form == "samples" else timing.t0 or 0.0, 1.0)
+            return RegularTimes(timing.t0 or 0.0, timing.spacing)
+        if timing.times is None and self.form == "samples":
+            return RegularTimes(0.0, 1.0)
+        if timing.times is None and self.form == "path" and timing.numbered:
+            return RegularTimes(timing.t0 or 0.0, 1.0)
         return None
 
     @cached_property
     def times(self) -> Floats:
         """The model's ``t`` for each row of a result; NaN where only a filter's clock can tell."""
-        times, t0 = self.timing.times, self.timing.t0
+        times = self.timing.times
+        t0 = self.timing.t0
         if times is None:
             times = self.grid.times(len(self)) if self.grid else np.full(len(self), np.nan)
         elif len(times) < len(self):
@@ -160,8 +163,9 @@ class Observations:
         timing = self.timing
         if timing.labels is None or len(timing.labels) == len(self):
             return timing.labels
-        first = timing.t0 if timing.t0_label is None else timing.t0_label[0]
-        return prepend_label(first, timing.labels)
+        if timing.t0_label is not None:
+            return prepend_label(timing.t0_label[0], timing.labels)
+        return prepend_label(None if timing.by_row else timing.t0, timing.labels)
 
     @cached_property
     def values(self) -> Floats:
@@ -200,16 +204,20 @@ class Observations:
 def running_sum(start: Any, increments: Floats) -> Floats:
     """``start``, then its sum with each further increment that is not missing."""
     sums = np.empty((len(increments) + 1, *increments.shape[1:]))
-    sums[0], sums[1:] = start, increments
+    sums[0] = start
+    sums[1:] = increments
     sums[np.isnan(sums)] = 0.0
     return np.cumsum(sums, axis=0, out=sums)
 
 
-def _read_rows(data: Any, name: str, dimensions: int) -> Floats:
+def _read_rows(data: Any, form: str) -> Floats:
+    """A private copy of the data, with time as its first axis."""
+    name = "dy" if form == "increments" else "y"
+    most_axes = 2 if form == "samples" else 3  # a path may be a stack of images
     rows = np.array(as_floats(data, name), ndmin=1)
     if data is None or not rows.size:
         raise ValueError(f"{name} is empty; give at least one row and one channel")
-    if rows.ndim > dimensions:
+    if rows.ndim > most_axes:
         raise ValueError(
             f"{name} must have a row for each time and a column for each channel, but has shape "
             f"{rows.shape}; flatten each row with reshape(len({name}), -1)"

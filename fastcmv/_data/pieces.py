@@ -1,14 +1,22 @@
 """Joining a piece of observations to those that a filter has already seen."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 from fastcmv._data.clock import Clock
 from fastcmv._data.observations import Observations, running_sum
-from fastcmv._data.times import same_time
-from fastcmv._data.timing import Grid, Timing
+from fastcmv._data.times import RegularTimes, Timing, require_sorted, same_time
 from fastcmv._numba.arrays import Floats
+
+
+class Placement(NamedTuple):
+    """Where the rows of a piece fall on a filter's clock."""
+
+    times: Floats  # a new array
+    grid: RegularTimes | None  # which the next piece may continue
+    dates: Floats | None = None  # of each row, counted as `Clock.date` is; None if not known
 
 
 def channel_order(observations: Observations, clock: Clock) -> slice | list[int]:
@@ -37,18 +45,30 @@ def channel_order(observations: Observations, clock: Clock) -> slice | list[int]
     return [positions[column] for column in clock.columns]
 
 
-def place(observations: Observations, clock: Clock) -> tuple[Floats, Grid | None]:
-    """A new array of the piece's times on this clock, and the grid that the next may continue."""
+def place(observations: Observations, clock: Clock) -> Placement:
+    """The times of the piece's rows on this clock."""
     timing = observations.timing
-    if timing.calendar != clock.calendar:
+    calendar = clock.calendar
+    if timing.calendar != calendar:
         timing = _on_calendar(timing, clock)
+    dates = _label_dates(observations, timing, clock) if timing.by_row else None
+    grid = None
     if timing.times is None or (timing.numbered and _only_numbers_rows(observations, clock)):
+        if dates is not None and observations.form == "path" and dates[0] == clock.date:
+            timing = timing._replace(t0=clock.time)  # the piece repeats the last row seen
         grid = _grid(observations.form, timing, clock)
-        n = len(observations)
-        return grid.times(n), Grid(grid.origin, grid.spacing, grid.used + n)
-    if len(timing.times) == len(observations):
-        return timing.times.copy(), None
-    return np.concatenate([[clock.time if timing.t0 is None else timing.t0], timing.times]), None
+        times = grid.times(len(observations))
+        grid = RegularTimes(grid.origin, grid.spacing, grid.used + len(times))
+    elif len(timing.times) == len(observations):
+        times = timing.times.copy()
+    else:  # increments that came with their ends alone
+        times = np.concatenate([[clock.time if timing.t0 is None else timing.t0], timing.times])
+    if calendar is not None and calendar.rounds_days:
+        dates = times.copy()
+        if timing.dates is not None:
+            times = calendar.to_whole_days(times)
+            require_sorted(times, None, "the days of a daily map", ties=clock.kind == "samples")
+    return Placement(times, grid, dates)
 
 
 def new_rows(
@@ -59,7 +79,7 @@ def new_rows(
         if times[0] < clock.time:
             raise _goes_back(times[0], clock)
         return times, rows.copy(), rows.copy()
-    if not clock.last:
+    if not clock.last:  # the first piece, whose first row has no increment
         data = np.full((len(times), clock.n_channels), np.nan)
         if observations.form == "increments":
             data[1:] = rows
@@ -69,12 +89,17 @@ def new_rows(
     if observations.form == "increments":
         return _later_increments(rows, times, clock)
     if _overlaps(observations.timing, rows, times[0], clock):
-        rows, times = rows[1:], times[1:]
+        rows = rows[1:]
+        times = times[1:]
     return times, np.diff(rows, axis=0, prepend=[clock.last]), rows.copy()
 
 
 def _on_calendar(timing: Timing, clock: Clock) -> Timing:
+    """The timing with its dates counted as the first piece counted them."""
     if timing.calendar is not None and clock.calendar is not None:
+        if timing.by_row != clock.calendar.by_row:
+            first = 'time_unit="row"' if clock.calendar.by_row else "a length of time as time_unit"
+            raise ValueError(f"this Filter began with {first}; give each piece the same")
         return timing.recounted(clock.calendar)
     if timing.calendar is None and timing.t0 is None and (timing.times is None or timing.numbered):
         return timing._replace(times=None)
@@ -85,17 +110,32 @@ def _on_calendar(timing: Timing, clock: Clock) -> Timing:
     )
 
 
+def _label_dates(observations: Observations, timing: Timing, clock: Clock) -> Floats | None:
+    """The dates that label the rows, which must not go back although ``t`` does not count them."""
+    if timing.dates is None or clock.calendar is None or clock.date is None:
+        return None
+    dates = clock.calendar.elapsed(timing.dates, "observations")
+    if len(dates) < len(observations):  # increments that came with their ends alone
+        dates = np.append(clock.date, dates)
+    if dates[0] < clock.date or (observations.form == "increments" and dates[1] <= clock.date):
+        raise ValueError(
+            f"observations go back in time: the Filter has passed {timing.dates[0]}; "
+            "give only the rows that it has not seen"
+        )
+    return dates
+
+
 def _only_numbers_rows(observations: Observations, clock: Clock) -> bool:
     """Whether a slice of pandas' row numbers follows rows whose times were not their numbers."""
     grid = clock.grid
-    return grid is not None and (grid[:2] != (0, 1) or observations.form == "increments")
+    return grid is not None and (not grid.counts_rows or observations.form == "increments")
 
 
-def _grid(form: str, timing: Timing, clock: Clock) -> Grid:
+def _grid(form: str, timing: Timing, clock: Clock) -> RegularTimes:
     """The grid whose next time is that of the piece's first row."""
     grid = clock.grid
     if timing.spacing is not None and (grid is None or grid.spacing != timing.spacing):
-        grid = Grid(clock.time, timing.spacing, 1)
+        grid = RegularTimes(clock.time, timing.spacing, used=1)
     if grid is None:
         raise ValueError(
             "observations need times= or dt=, because the Filter's last piece had no regular "
@@ -104,12 +144,14 @@ def _grid(form: str, timing: Timing, clock: Clock) -> Grid:
     if not clock.last:
         return grid
     if timing.t0 is None or (form == "samples" and timing.spacing is None):
+        # The first time of increments is their start, which is the last time seen.
         return grid._replace(used=grid.used - 1) if form == "increments" else grid
+    # A t0 at the next time or at the last one keeps the grid, and so the bits of a whole run.
     for used in (grid.used, grid.used - 1):
         time = grid.origin + grid.spacing * used
         if same_time(timing.t0, time, clock.precision, grid.spacing * used):
             return grid._replace(used=used)
-    return Grid(timing.t0, grid.spacing)
+    return RegularTimes(timing.t0, grid.spacing)
 
 
 def _at_clock(time: float, clock: Clock) -> bool:
@@ -124,6 +166,7 @@ def _goes_back(time: float, clock: Clock) -> ValueError:
 
 
 def _later_increments(rows: Floats, times: Floats, clock: Clock) -> tuple[Floats, Floats, Floats]:
+    """As `new_rows`, for increments that continue a path."""
     if times[1] <= clock.time:
         raise _goes_back(times[1], clock)
     if not _at_clock(times[0], clock):
@@ -141,7 +184,7 @@ def _later_increments(rows: Floats, times: Floats, clock: Clock) -> tuple[Floats
 
 def _overlaps(timing: Timing, rows: Floats, time: float, clock: Clock) -> bool:
     """Whether the first row of a later piece of a path is the last row seen."""
-    if timing.times is None and timing.t0 is None:
+    if timing.times is None and timing.t0 is None and not timing.by_row:
         if len(rows) > 1 and tuple(rows[0]) == clock.last:
             warnings.warn(
                 "this piece has no times and starts with the last Y seen, which is taken as a new "
@@ -153,6 +196,7 @@ def _overlaps(timing: Timing, rows: Floats, time: float, clock: Clock) -> bool:
         if time < clock.time:
             raise _goes_back(time, clock)
         return False
+    # The tolerance forgives a Y that was summed in another order, or written as text.
     agrees = np.allclose(rows[0], clock.last, rtol=1e-9, atol=0.0, equal_nan=True)
     if not agrees and time <= clock.time:
         raise ValueError(

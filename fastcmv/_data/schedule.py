@@ -5,19 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcmv._data.clock import Clock
-from fastcmv._data.held_inputs import gather, hold
-from fastcmv._data.inputs import Inputs
+from fastcmv._data.inputs import Inputs, break_at_inputs, update_inputs
 from fastcmv._data.integrals import Integrals
 from fastcmv._data.observations import Observations
 from fastcmv._data.pieces import channel_order, new_rows, place
 from fastcmv._data.steps import count_steps, cut, longest_step
-from fastcmv._data.times import Times, require_sorted
-from fastcmv._data.timing import Timing
+from fastcmv._data.times import Times, Timing, require_sorted
 from fastcmv._numba.arrays import Floats, Integers
 
 __all__ = ["Clock", "Schedule", "blank", "count_steps", "plan"]
-
-_FIXED = Clock._fields.index("time")  # the fields before it never change
 
 
 class Schedule(NamedTuple):
@@ -61,58 +57,76 @@ def plan(
         clock = clock._replace(precision=observations.timing.precision)
     order = channel_order(observations, clock)
     rows = np.ascontiguousarray(observations.rows.reshape(len(observations.rows), -1)[:, order])
-    own_times, grid = place(observations, clock)
-    times, data, levels = new_rows(observations, rows, own_times, clock)
+    placed = place(observations, clock)
+    times, data, levels = new_rows(observations, rows, placed.times, clock)
     precision = clock.precision
     edges, steps, segments, taken = cut(clock.time, times, dt, precision, discrete, clock.n_steps)
+
     if inputs is None and not clock.inputs:
-        values, held = np.empty((len(edges), 0)), clock.inputs
+        held = clock.inputs
+        input_values = np.empty((len(edges), 0))
     else:
-        if len(times) < len(own_times):
-            own_times[0] = clock.time  # the overlap, which may have been a rounding away
-        held = gather(inputs, clock, own_times, grid)
-        broken, values, held = hold(held, clock, edges, steps, map_dt)
+        if len(times) < len(placed.times):
+            placed.times[0] = clock.time  # the overlap, which may have been a rounding away
+        held = update_inputs(inputs, clock, placed)
+        broken, input_values, held = break_at_inputs(held, clock, edges, steps, map_dt)
         rounding = max(precision, *(each.precision for each in held))
         if len(broken) > len(edges) or rounding > precision:
             segments = np.searchsorted(broken, edges)[segments]
             edges, steps, _, taken = cut(clock.time, broken[1:], dt, rounding, False, clock.n_steps)
-    index = None if grid else _last_labels(observations, len(times))
-    last = tuple(levels[-1].tolist()) if len(times) else clock.last
-    integrals = observations.integrals and observations.integrals.aligned(len(times), order)
-    return (
-        Schedule(
-            times,
-            index,
-            data,
-            levels,
-            edges,
-            steps,
-            segments,
-            values,
-            integrals,
-            observations.image,
-        ),
-        Clock._make((*clock[:_FIXED], edges.item(-1), precision, taken, last, grid, held)),
+
+    # Row numbers that gave way to a grid are no labels.
+    has_labels = placed.grid is None or observations.timing.by_row
+    schedule = Schedule(
+        times=times,
+        index=_last_labels(observations, len(times)) if has_labels else None,
+        data=data,
+        levels=levels,
+        edges=edges,
+        steps=steps,
+        segments=segments,
+        inputs=input_values,
+        integrals=observations.integrals and observations.integrals.aligned(len(times), order),
+        image=observations.image,
+    )
+    return schedule, clock._replace(
+        time=edges.item(-1),
+        n_steps=taken,
+        last=tuple(levels[-1].tolist()) if len(times) else clock.last,
+        grid=placed.grid,
+        inputs=held,
+        date=clock.date if placed.dates is None else placed.dates.item(-1),
     )
 
 
 def blank(clock: Clock, times: Any) -> Observations:
-    """Wholly missing observations at future ``times``, numbers or dates, for a forecast."""
+    """Wholly missing observations at future ``times``, numbers or dates, for a forecast.
+
+    Where dates only label the rows, each date is one more row.
+    """
     given = Times.of(times, "times")
-    numbers = given.on(clock.calendar, "times")
+    calendar = clock.calendar
+    numbers = given.on(calendar, "times")
     ties = clock.kind == "samples"
+    timing = Timing(numbers, given.labels, given.precision, calendar)
+    is_past = numbers[0] < clock.time or (numbers[0] == clock.time and not ties)
+    if calendar is not None and given.numbers is None:
+        calendar.require_business_days(given.labels, "times")
+        if calendar.by_row and clock.date is not None:
+            timing = timing._replace(times=None)
+            is_past = numbers[0] <= clock.date
     require_sorted(numbers, given.labels, "times", ties=ties)
-    if numbers[0] < clock.time or (numbers[0] == clock.time and not ties):
+    if is_past:
+        first = given.labels[0] if given.numbers is None else f"t = {numbers[0]}"
         raise ValueError(
-            f"times must lie after the Filter's time, t = {clock.time}, "
-            f"but start at t = {numbers[0]}"
+            f"times must lie after the Filter's time, t = {clock.time}, but start at {first}"
         )
     rows = np.full(len(numbers) if clock.flat else (len(numbers), clock.n_channels), np.nan)
-    timing = Timing(numbers, given.labels, given.precision, clock.calendar)
     return Observations(clock.kind, rows, timing, clock.columns)
 
 
 def _last_labels(observations: Observations, n: int) -> Any:
+    """The user's labels for the last ``n`` rows."""
     labels = observations.timing.labels
     if labels is None:
         return None

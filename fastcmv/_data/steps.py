@@ -12,6 +12,11 @@ from fastcmv._numba.jit import inlined, kernel
 
 MAX_STEPS = 2**32  # the generator's counter has 32 bits for the step
 
+# A dt that was once a float32 is off by up to this share of itself. Over a gap of many steps that
+# error is forgiven only up to a small part of one step, so that no real remainder is dropped.
+_ROUNDING_OF_DT = 2.0**-23
+_MOST_FORGIVEN = 0.01
+
 
 def longest_step(dt: Any, kind: str, discrete: bool) -> float:
     """The user's ``dt``, checked, or its default."""
@@ -55,9 +60,14 @@ def count_steps(
 def cut(
     start: float, times: Floats, dt: float, precision: float, discrete: bool, taken: int
 ) -> tuple[Floats, Integers, Integers, int]:
-    """A schedule's ``edges``, ``steps`` and ``segments``, and the steps ``taken`` after it."""
+    """A schedule's ``edges``, ``steps`` and ``segments`` for rows at ``times``, from ``start``.
+
+    ``taken`` counts the steps of earlier pieces, and is returned with those of this piece added.
+    """
     n = len(times)
-    edges, steps, segments = np.empty(n + 1), np.empty(n, np.int64), np.empty(n + 1, np.int64)
+    edges = np.empty(n + 1)
+    steps = np.empty(n, np.int64)
+    segments = np.empty(n + 1, np.int64)
     done, used, total = _cut(start, times, dt, precision, discrete, edges, steps, segments)
     _require_within_limit(taken + total, dt)
     if done < n:
@@ -66,8 +76,9 @@ def cut(
             f"of steps of dt = {dt}. A transition that does not name dt runs once per dt: give "
             "the dt or time_unit that the times are multiples of, or let the transition name dt"
         )
-    if used < n:
-        edges, steps = edges[: used + 1], steps[:used]
+    if used < n:  # a row at the time of the one before has no segment
+        edges = edges[: used + 1]
+        steps = steps[:used]
     return edges, steps, segments, taken + int(total)
 
 
@@ -84,14 +95,15 @@ def steps_in(start: float, end: float, dt: float, precision: float) -> tuple[flo
     """The steps in a gap, as a float so as not to overflow, and whether ``dt`` divides it."""
     ratio = (end - start) / dt
     nearest = np.rint(ratio)
-    # The ends are rounded, and dt itself may have been a float32.
-    slack = precision * max(abs(start), abs(end)) / dt + min(2.0**-23 * ratio, 0.01)
+    rounding_of_ends = precision * max(abs(start), abs(end)) / dt
+    slack = rounding_of_ends + min(_ROUNDING_OF_DT * ratio, _MOST_FORGIVEN)
     whole = nearest >= 1.0 and abs(ratio - nearest) <= slack
     return (nearest if whole else max(np.ceil(ratio), 1.0)), whole
 
 
 @kernel
 def _count(starts: Floats, ends: Floats, dt: float, precision: float, steps: Integers) -> float:
+    """Write into ``steps`` the count for each gap from ``starts`` to ``ends``; return their sum."""
     total = 0.0
     for i in range(len(steps)):
         count = steps_in(starts[i], ends[i], dt, precision)[0] if ends[i] > starts[i] else 0.0
@@ -111,9 +123,15 @@ def _cut(
     steps: Integers,
     segments: Integers,
 ) -> tuple[int, int, float]:
-    """Fill the last three arrays, and count the rows done, the segments and the steps."""
-    used, total = 0, 0.0
-    edges[0], segments[0] = start, 0
+    """Read ``times``, and write ``edges``, ``steps`` and ``segments`` as a Schedule has them.
+
+    Returns the numbers of rows done, of segments and of steps. If ``discrete``, it stops at the
+    first row whose gap is not a whole number of steps.
+    """
+    used = 0
+    total = 0.0
+    edges[0] = start
+    segments[0] = 0
     for row in range(len(times)):
         if times[row] != start:
             count, whole = steps_in(start, times[row], dt, precision)
@@ -121,7 +139,8 @@ def _cut(
             if discrete and not whole:
                 return row, used, total
             start = times[row]
-            edges[used + 1], steps[used] = start, min(count, MAX_STEPS)
+            edges[used + 1] = start
+            steps[used] = min(count, MAX_STEPS)
             used += 1
         segments[row + 1] = used
     return len(times), used, total

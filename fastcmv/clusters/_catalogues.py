@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastcmv._data.containers import is_pandas
 from fastcmv._data.dates import are_dates
-from fastcmv._data.numbers import first_row, is_pandas
+from fastcmv._data.numbers import first_row
 
 _SPELLINGS = {
     "time": ("time", "origintime", "datetime", "timestamp", "date"),

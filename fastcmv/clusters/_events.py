@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastcmv._data.containers import is_pandas
 from fastcmv._data.dates import Calendar
-from fastcmv._data.numbers import as_floats, is_pandas, read_only
+from fastcmv._data.numbers import as_floats, read_only
 from fastcmv._data.times import Times, read_t0
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv.clusters._catalogues import read_catalogue
