@@ -2,36 +2,39 @@
 
     python bench.py                 the headline workloads
     python bench.py --all           every workload
-    python bench.py linear w1       those whose names contain these words
+    python bench.py linear users    those whose names contain one of these words
 
 A peer is timed only if its answer agrees with fastcmv's. Install the peers with
 ``pip install ".[bench]"``.
 """
 
 import argparse
+import collections
+import math
 import os
+import statistics
 import time
 import warnings
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+import fastcmv as fc
 from asv_benchmarks.benchmarks.workloads import Comparison, Job, Timed, Unavailable, comparisons
 
 OPTIONS = {
-    "baselines": "the folder that holds filter.c, the hand-written C",
-    "data": "the folder of real data sets",
+    "data": "the folder that holds the catalogue of earthquakes",
     "particles": "a Python that has the package particles",
 }
-HEADLINE = (
-    "N = 2^20",
-    "W1, different",
-    "quantiles",
-    "systematic",
-    "volatility, N = 1000",
-    "Filter.",
-)
-ROUNDS, SECONDS = 7, 1.0  # a job runs at most so often, and not again after so long in all
+HEADLINE = ("N = 2^20", "W1, different", "quantiles", "systematic", "volatility, N", "Filter.")
+ROUNDS = 7  # the most times that a job is timed
+SECONDS = 1.0  # a job that has taken so long in all is not timed again
+
+
+class Outcome(NamedTuple):
+    line: str  # of the table
+    ratio: float = math.nan  # to the fastest peer
+    failed: bool = False
 
 
 def once(job: Job) -> Timed:
@@ -41,38 +44,53 @@ def once(job: Job) -> Timed:
 
 
 def in_units(seconds: float) -> str:
-    scale, unit = next(
-        u
-        for u in ((1e9, "ns"), (1e6, "us"), (1e3, "ms"), (1, "s"))
-        if seconds * u[0] < 1e3 or u[0] == 1
-    )
-    return f"{seconds * scale:.3g} {unit}"
+    for scale, unit in ((1e9, "ns"), (1e6, "us"), (1e3, "ms")):
+        if seconds * scale < 1e3:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
 
 
-def compare(comparison: Comparison) -> tuple[str, bool]:
-    """A line of the table, and whether all the answers agree."""
-    jobs: dict[str, Job] = {"": comparison.ours()}
-    notes, runs = [], {}
+def compare(comparison: Comparison, timing: bool) -> Outcome:
+    jobs = {"": comparison.ours()}
+    notes = []
     for peer, setup in comparison.peers.items():
         try:
             jobs[peer] = setup()
         except (Unavailable, ImportError) as reason:
             notes.append(f"{peer}: {reason}")
-    reference: Any = None
-    for name, job in jobs.items():
-        first = once(job)
-        reference = first.answer if reference is None else reference
-        gap = np.max(np.abs(np.subtract(first.answer, reference)))
+    first = {name: once(job) for name, job in jobs.items()}
+    peers = list(jobs)[1:]
+    gaps = {
+        peer: np.max(np.abs(np.subtract(first[peer].answer, first[""].answer))) for peer in peers
+    }
+    for peer, gap in gaps.items():
         if not gap <= comparison.tolerance:
-            return f"{name} DISAGREES by {gap:.3g}, past {comparison.tolerance:.3g}", False
-        runs[name] = [] if comparison.warm_up else [first.seconds]
+            line = f"{peer} DISAGREES by {gap:.3g}, past {comparison.tolerance:.3g}"
+            return Outcome(line, failed=True)
+    if not timing:
+        agreed = [f"{peer} agrees to {gap:.2g}" for peer, gap in gaps.items()]
+        return Outcome(f"{', '.join(agreed + notes)} (allowed: {comparison.tolerance:.2g})")
+    runs = {name: [] if comparison.warm_up else [first[name].seconds] for name in jobs}
     for _ in range(ROUNDS):  # in turns, so that all meet the same noise
         for name, seconds in runs.items():
             if sum(seconds) < SECONDS:
                 seconds.append(once(jobs[name]).seconds)
-    ours = min(runs.pop(""))
-    ratios = [f"{min(runs[peer]) / ours:.3g}x {peer}" for peer in runs]
-    return f"{in_units(ours / comparison.items):>9}   {', '.join(ratios + notes)}", True
+    ours = min(runs[""])
+    ratios = {peer: min(runs[peer]) / ours for peer in peers}
+    shown = [f"{ratio:.3g}x {peer}" for peer, ratio in ratios.items()]
+    line = f"{in_units(ours / comparison.items):>9}   {', '.join(shown + notes)}"
+    return Outcome(line, min(ratios.values(), default=math.nan))
+
+
+def summary(outcomes: dict[str, Outcome]) -> str:
+    """Of a group's ratios to the fastest peer of each workload."""
+    ratios = {name: each.ratio for name, each in outcomes.items() if not math.isnan(each.ratio)}
+    counted = f"{len(ratios)} of {len(outcomes)} timed"
+    if not ratios:
+        return counted
+    mean = statistics.geometric_mean(ratios.values())
+    worst = min(ratios, key=ratios.get)
+    return f"{counted}, geometric mean {mean:.3g}x, worst {ratios[worst]:.3g}x ({worst})"
 
 
 def main() -> int:
@@ -81,6 +99,9 @@ def main() -> int:
     )
     parser.add_argument("words", nargs="*")
     parser.add_argument("--all", action="store_true")
+    parser.add_argument(
+        "--check", action="store_true", help="compare the answers, and time nothing"
+    )
     for option, meaning in OPTIONS.items():
         parser.add_argument(f"--{option}", help=meaning)
     given = parser.parse_args()
@@ -89,14 +110,22 @@ def main() -> int:
             os.environ[f"FASTCMV_{option.upper()}"] = os.path.abspath(path)
     warnings.filterwarnings("ignore", ".*weights collapsed")  # most workloads never resample
     failed = False
+    groups: dict[str, dict[str, Outcome]] = collections.defaultdict(dict)
     for name, comparison in comparisons().items():
-        if given.all or any(word in name for word in given.words or HEADLINE):
-            try:
-                line, agree = compare(comparison)
-            except Unavailable as reason:
-                line, agree = str(reason), True
-            failed |= not agree
-            print(f"{name:38} {line}", flush=True)
+        if not (given.all or any(word in name for word in given.words or HEADLINE)):
+            continue
+        try:
+            outcome = compare(comparison, timing=not given.check)
+        except Unavailable as reason:
+            outcome = Outcome(str(reason))
+        except (fc.ModelError, fc.FilterError) as error:
+            outcome = Outcome(f"FAILS: {str(error).splitlines()[0]}", failed=True)
+        print(f"{name:38} {outcome.line}", flush=True)
+        failed |= outcome.failed
+        if comparison.group and not given.check:
+            groups[comparison.group][name] = outcome
+    for group, outcomes in groups.items():
+        print(f"{group:38} {summary(outcomes)}")
     return int(failed)
 
 

@@ -27,7 +27,8 @@ ARGUMENTS = {
 @pytest.mark.parametrize("n", [10, 10**3, 10**6])
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_kernel(benchmark, name, n):
-    rng, function = np.random.default_rng(0), getattr(kernels, name)
+    rng = np.random.default_rng(0)
+    function = getattr(kernels, name)
     arguments = ARGUMENTS[name](*rng.normal(size=(2, n)), rng.random(n))
     function(*arguments)
     assert np.isfinite(benchmark(function, *arguments)).all()

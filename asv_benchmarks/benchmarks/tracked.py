@@ -2,13 +2,14 @@
 
 import numba
 
-from .workloads import Unavailable, comparisons, engine
+from .workloads import Unavailable, comparisons, engine, hosts
 
 THREADS = sorted({1, numba.config.NUMBA_NUM_THREADS})
+SELF_TIMED = [each.name for each in hosts.COMPARISONS]
 
 
 class Workloads:
-    params = (list(comparisons()), THREADS)
+    params = ([name for name in comparisons() if name not in SELF_TIMED], THREADS)
     param_names = ("workload", "threads")
     timeout = 600
 
@@ -25,6 +26,18 @@ class Workloads:
 
     def peakmem_job(self, name, threads):
         self.job()
+
+
+class Hosts:
+    """These leave out the start of their processes, which asv's own clock would count."""
+
+    params = SELF_TIMED
+    param_names = ("workload",)
+    timeout = 600
+    unit = "seconds"
+
+    def track_job(self, name):
+        return comparisons()[name].ours()().seconds
 
 
 class Sizes:

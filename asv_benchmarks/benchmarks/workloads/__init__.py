@@ -37,6 +37,7 @@ class Comparison:
     tolerance: float  # of the answers' largest absolute difference
     items: float = 1  # the time is shown for one of these
     warm_up: bool = True  # run each job once before timing it
+    group: str = ""  # bench.py sums up the ratios of the comparisons that share one
 
 
 def folder(variable: str) -> Path:

@@ -8,15 +8,17 @@ x (linear) or of cos x (kuramoto).
 """
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 
-from . import folder
+from . import Unavailable
 
 DT = 0.01
 Run = Callable[[int, np.ndarray], float]
@@ -39,11 +41,22 @@ def equations(workload: str, xp: Any) -> tuple[Any, Any]:
     return kuramoto, lambda x: (xp.cos(x), xp.sin(x))
 
 
+def systematic_ancestors(xp: Any, weights: Any, u: Any) -> Any:
+    """Systematic resampling of normalised weights without a search, in NumPy or in JAX."""
+    n = len(weights)
+    ends = xp.clip(xp.ceil(xp.cumsum(weights) * n - u), 0, n).astype(int)
+    marks = np.bincount(ends, minlength=n + 1) if xp is np else xp.zeros(n + 1, int).at[ends].add(1)
+    return xp.minimum(xp.cumsum(marks[:-1]), n - 1)
+
+
 def with_numpy(workload: str) -> Run:
     step, features = equations(workload, np)
 
     def run(n, increments):
-        rng, x, log_w, m = np.random.default_rng(7), np.ones(n), np.zeros(n), features(1.0)
+        rng = np.random.default_rng(7)
+        x = np.ones(n)
+        log_w = np.zeros(n)
+        m = features(1.0)
         for dy in increments:
             x, gain = step(x, rng.standard_normal(n), dy, *m)
             log_w += gain
@@ -59,20 +72,25 @@ def with_plain_numba(workload: str) -> Run:
 
     @numba.njit(parallel=True, fastmath=True)
     def run(n, increments):
-        x, log_w = np.ones(n), np.zeros(n)
+        x = np.ones(n)
+        log_w = np.zeros(n)
         m0, m1 = features(1.0)
         for dy in increments:
             for i in numba.prange(n):
                 x[i], gain = step(x[i], np.random.standard_normal(), dy, m0, m1)  # noqa: NPY002
                 log_w[i] += gain
-            peak, total, first, second = log_w.max(), 0.0, 0.0, 0.0
+            peak = log_w.max()
+            total = 0.0
+            first = 0.0
+            second = 0.0
             for i in numba.prange(n):
                 w = np.exp(log_w[i] - peak)
                 a, b = features(x[i])
                 total += w
                 first += w * a
                 second += w * b
-            m0, m1 = first / total, second / total
+            m0 = first / total
+            m1 = second / total
         return m0
 
     return run
@@ -101,7 +119,8 @@ def with_jax(workload: str) -> Run:
 
 
 def with_c(workload: str) -> Run:
-    baselines = folder("FASTCMV_BASELINES")
+    if not shutil.which("gcc"):
+        raise Unavailable("needs gcc")
     flags = [
         "-O3",
         "-march=native",
@@ -111,13 +130,14 @@ def with_c(workload: str) -> Run:
         "-fPIC",
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        source = baselines / "filter.c"
+        source = Path(__file__).with_name("filter.c")
         subprocess.run(["gcc", *flags, "-c", source], cwd=scratch, check=True)
         # linked without -ffast-math, which would switch off the process's subnormals
         link = "gcc -shared -fopenmp filter.o -o filter.so -lmvec -lm"
         subprocess.run(link.split(), cwd=scratch, check=True)
         function = ctypes.CDLL(f"{scratch}/filter.so").run
-    long, real = ctypes.c_long, ctypes.c_double
+    long = ctypes.c_long
+    real = ctypes.c_double
     function.argtypes = [ctypes.c_int, long, long, np.ctypeslib.ndpointer(float), real, long]
     function.restype = real
     return lambda n, dy: function(workload == "kuramoto", n, len(dy), dy, DT, 7)

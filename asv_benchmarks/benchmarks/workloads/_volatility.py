@@ -1,23 +1,22 @@
-"""Stochastic volatility of the dollar-sterling rate, 1981 to 1985."""
+"""Stochastic volatility, with the parameters and length of the dollar-sterling rate of 1981-85."""
 
 import numpy as np
 
 import fastcmv as fc
-
-from . import folder
 
 PARAMS = {"phi": 0.97611, "sigma": 0.16571, "beta": 0.64979}
 STEPS = 936
 
 
 def returns() -> np.ndarray:
-    """Daily returns in per cent, less their mean."""
-    import pandas as pd
-
-    path = folder("FASTCMV_DATA") / "DEXUSUK.csv"
-    rates = pd.read_csv(path, index_col=0, parse_dates=True, na_values=".").iloc[:, 0]
-    changes = 100 * np.diff(np.log(rates["1981-10-01":"1985-06-28"].dropna().to_numpy()))
-    return changes - changes.mean()
+    """Daily returns in per cent, simulated from the model."""
+    phi, sigma, beta = PARAMS.values()
+    shocks, noise = np.random.default_rng(1).standard_normal((2, STEPS))
+    log_variance = np.empty(STEPS)
+    log_variance[0] = sigma / np.sqrt(1 - phi**2) * shocks[0]
+    for day in range(1, STEPS):
+        log_variance[day] = phi * log_variance[day - 1] + sigma * shocks[day]
+    return beta * np.exp(log_variance / 2) * noise
 
 
 def model(**extra) -> "fc.Model":

@@ -42,7 +42,8 @@ def ours(rows=None):
 def numpy_peer(rows=None, prune=False):
     model, events = oklahoma(rows)
     order = np.lexsort([*events.marks.T[::-1], events.times])
-    times, features = events.times[order], model.features(events.marks)[order].T.copy()
+    times = events.times[order]
+    features = model.features(events.marks)[order].T.copy()
 
     def job():
         likelihood, *columns = in_numpy(types.SimpleNamespace(**PARAMS), times, features, prune)
@@ -54,7 +55,8 @@ def numpy_peer(rows=None, prune=False):
 def in_numpy(p, times, features, prune):
     """The same recursions, a vector of anchors at a time. Weights are logs, relative to noise."""
     n, (x, y, z, density, height, inside) = len(times), features
-    noise, start = p.noise_rate * density, p.start_rate * density
+    noise = p.noise_rate * density
+    start = p.start_rate * density
     scale = p.follow_rate * p.delay / (1 - p.decay) * inside
 
     def pairs(i, live):
@@ -68,14 +70,21 @@ def in_numpy(p, times, features, prune):
     def weights_of(logs, peak):
         return np.exp(np.maximum(logs - peak, -600))
 
-    sums, maxima, filtered = np.zeros(n), np.zeros(n), np.zeros(n)
-    source, oldest, first = np.full(n, -1), np.zeros(n, int), 0
+    sums = np.zeros(n)
+    maxima = np.zeros(n)
+    filtered = np.zeros(n)
+    source = np.full(n, -1)
+    oldest = np.zeros(n, int)
+    first = 0
     for i in range(n):
-        live, oldest[i] = slice(first, i), first
+        live = slice(first, i)
+        oldest[i] = first
         follow, exposure = pairs(i, live)
-        logs, intensity = sums[live] - exposure, follow + start[i]
+        logs = sums[live] - exposure
+        intensity = follow + start[i]
         peak = logs.max(initial=0.0)
-        weights, idle = weights_of(logs, peak), np.exp(-peak)
+        weights = weights_of(logs, peak)
+        idle = np.exp(-peak)
         member = weights @ intensity + idle * start[i]
         filtered[i] = member / (member + noise[i] * (weights.sum() + idle))
         sums[i] = peak + np.log(member / noise[i])
@@ -83,14 +92,17 @@ def in_numpy(p, times, features, prune):
         if i:
             scores = maxima[live] - exposure + np.log(intensity)
             if scores[j := scores.argmax()] > best:
-                best, source[i] = scores[j], first + j
+                best = scores[j]
+                source[i] = first + j
             if prune:
                 first += (logs > peak - NEGLIGIBLE).argmax()
         maxima[i] = best - np.log(noise[i])
 
     exposure = pairs(n - 1, slice(0, n))[1]
     total = np.logaddexp.reduce(sums - exposure, initial=0.0)
-    membership, parent, chance = np.exp(sums - exposure - total), np.full(n, -1), np.zeros(n)
+    membership = np.exp(sums - exposure - total)
+    parent = np.full(n, -1)
+    chance = np.zeros(n)
     for i in range(n - 1, 0, -1):
         live = slice(oldest[i], i)
         follow, spent = pairs(i, live)
@@ -98,10 +110,13 @@ def in_numpy(p, times, features, prune):
         follow *= flow
         membership[live] += follow + start[i] * flow
         j = follow.argmax()
-        parent[i], chance[i] = oldest[i] + j, follow[j]
-    labels, state = np.zeros(n), np.append(0.0, maxima - exposure).argmax() - 1
+        parent[i] = oldest[i] + j
+        chance[i] = follow[j]
+    labels = np.zeros(n)
+    state = np.append(0.0, maxima - exposure).argmax() - 1
     while state >= 0:
-        labels[state], state = 1, source[state]
+        labels[state] = 1
+        state = source[state]
     likelihood = total + np.log(noise).sum() - (p.noise_rate + p.start_rate) * times[-1]
     return likelihood, membership, filtered, labels, chance
 

@@ -10,7 +10,8 @@ import fastcmv as fc
 from . import Comparison, Job
 from ._peers import DT, PEERS
 
-N, STEPS = 2**20, 100
+N = 2**20
+STEPS = 100
 INCREMENTS = DT**0.5 * np.random.default_rng(1).standard_normal(STEPS)
 
 
@@ -34,7 +35,8 @@ def model(name: str) -> "fc.Model":
 
 
 def ours(name: str, n: int = N, threads: int | None = None) -> Job:
-    built, observations = model(name), fc.Observations.from_increments(INCREMENTS, dt=DT)
+    built = model(name)
+    observations = fc.Observations.from_increments(INCREMENTS, dt=DT)
 
     def job() -> float:
         numba.set_num_threads(threads or numba.config.NUMBA_NUM_THREADS)

@@ -6,7 +6,8 @@ import fastcmv as fc
 
 from . import Comparison, Job
 
-GAPS, N = 256, 320_000
+GAPS = 256
+N = 320_000
 
 
 def path() -> "fc.Observations":
@@ -29,20 +30,27 @@ def ours(n: int) -> Job:
 
 
 def with_numpy(n: int) -> Job:
-    coarse, dt = path(), 1 / GAPS
+    coarse = path()
+    dt = 1 / GAPS
 
     def job() -> np.ndarray:
-        rng, means = np.random.default_rng(1), []
+        rng = np.random.default_rng(1)
+        means = []
         x, (v, lam, log_w) = rng.normal(1.0, 0.4**0.5, n), np.zeros((3, n))
-        sin, cos = np.sin(x), np.cos(x)
+        sin = np.sin(x)
+        cos = np.cos(x)
         for dy, dz in zip(coarse.increments, coarse.integrals.dz[:, 0], strict=True):
-            sigma, dw = 0.8 + 0.3 * cos, rng.normal(0.0, dt**0.5, n)
-            a, zeta = sigma * sigma, dz - dt * sin
+            sigma = 0.8 + 0.3 * cos
+            dw = rng.normal(0.0, dt**0.5, n)
+            a = sigma * sigma
+            zeta = dz - dt * sin
             lam += 2 * cos * v * (dy - 2 * dt * sin) - sin * (2 * cos + a) * zeta
             v += 2 * a * cos * zeta - v * (dt * cos + 0.3 * sin * dw)
             log_w += 2 * sin * (dy - dt * sin)
             x += sigma * dw - dt * sin
-            sin, cos, w = np.sin(x), np.cos(x), np.exp(log_w - log_w.max())
+            sin = np.sin(x)
+            cos = np.cos(x)
+            w = np.exp(log_w - log_w.max())
             w /= w.sum()
             means.append(w @ ((sin - w @ sin) * lam + cos * v))
         return np.array(means)

@@ -38,7 +38,8 @@ def main(ranks: int, n: int, label: str) -> None:
     comm = None
     if ranks > 1:
         from mpi4py.MPI import COMM_WORLD as comm
-    built, observations = model("linear"), fc.Observations.from_increments(INCREMENTS, dt=DT)
+    built = model("linear")
+    observations = fc.Observations.from_increments(INCREMENTS, dt=DT)
     options = {"seed": 7, "resample": RESAMPLING[label], "ess_threshold": 0.999, "comm": comm}
     for _ in range(2):
         began = time.perf_counter()

@@ -1,7 +1,7 @@
 """Metropolis-Hastings iterations on the volatility series, each a filter of 1000 particles.
 
 All have the priors phi ~ U(0, 1), log sigma ~ N(-2, 1) and log beta ~ N(0, 1), and start at the
-published estimates. The answer is the chains' mean log-likelihood.
+true values. The answer is the chains' mean log-likelihood.
 """
 
 import functools
@@ -14,13 +14,15 @@ import fastcmv as fc
 from . import Comparison, Job, in_particles
 from ._volatility import PARAMS, model, returns, smcx_log_likelihood
 
-N, ITERATIONS = 1000, 100
+N = 1000
+ITERATIONS = 100
 
 
 def ours(chains: int, iterations: int = ITERATIONS) -> Job:
     from scipy import stats
 
-    built, y = model(), fc.Observations.from_samples(returns())
+    built = model()
+    y = fc.Observations.from_samples(returns())
     priors = {
         "phi": stats.uniform(0, 1),
         "sigma": stats.lognorm(1, scale=np.exp(-2)),
@@ -41,7 +43,8 @@ def with_smcx(chains: int, iterations: int = ITERATIONS) -> Job:
     import jax.numpy as jnp
 
     jax.config.update("jax_enable_x64", True)
-    y, phi = jnp.asarray(returns()), PARAMS["phi"]
+    y = jnp.asarray(returns())
+    phi = PARAMS["phi"]
     start = jnp.log(jnp.array([phi / (1 - phi), PARAMS["sigma"], PARAMS["beta"]]))
 
     def score(key, u):
@@ -60,7 +63,8 @@ def with_smcx(chains: int, iterations: int = ITERATIONS) -> Job:
         keys = jax.random.split(key, iterations + 1)
         return jax.lax.scan(iterate, (start, *score(keys[0], start)), keys[1:])[1].mean()
 
-    run, key = jax.jit(chain if chains == 1 else jax.vmap(chain)), jax.random.key(1)
+    run = jax.jit(chain if chains == 1 else jax.vmap(chain))
+    key = jax.random.key(1)
     return lambda: float(run(key if chains == 1 else jax.random.split(key, chains)).mean())
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from . import Comparison
 
-GAPS, STRIDE = 32, 16
+GAPS = 32
+STRIDE = 16
 
 
 def coarse_path():
@@ -28,21 +29,26 @@ def ours(scheme, n):
         sensor=lambda x: 2 * np.sin(x),
         initial=1.0,
     )
-    data, options = coarse_path(), {"seed": 1, "resample": None, "progress": False}
+    data = coarse_path()
+    options = {"seed": 1, "resample": None, "progress": False}
     return lambda: fc.run_filter(model, data, n, scheme=scheme, **options).log_mass[-1]
 
 
 def with_numpy(scheme, n):
-    data, dt = coarse_path(), 1 / GAPS
+    data = coarse_path()
+    dt = 1 / GAPS
     rows = list(zip(data.increments, data.integrals.dz.flat, data.integrals.s.flat, strict=True))
 
     def job():
-        rng, x, log_weights = np.random.default_rng(1), np.ones(n), np.zeros(n)
+        rng = np.random.default_rng(1)
+        x = np.ones(n)
+        log_weights = np.zeros(n)
         end = 2 * np.sin(x)
         for dy, dz, s in rows:
             x *= np.exp(-dt)
             x += rng.normal(0, np.sqrt(-np.expm1(-2 * dt) / 2), n)
-            start, end = end, 2 * np.sin(x)
+            start = end
+            end = 2 * np.sin(x)
             h = start if scheme == "picard" else (start + end) / 2
             log_weights += h * (dy - dt / 2 * h)
             if scheme == "order2":  # the squared derivative is 4 - h²

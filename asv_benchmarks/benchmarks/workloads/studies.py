@@ -11,7 +11,8 @@ import fastcmv as fc
 
 from . import Comparison
 
-RUNS, N = 1000, 100
+RUNS = 1000
+N = 100
 LINEAR = {"a": -1.0, "abar": 0.5, "s1": 0.6, "s2": 0.3, "c": 1.0, "cbar": -0.2, "m0": 1.0}
 
 
@@ -39,7 +40,8 @@ def many_runs(steps, resample, runs=RUNS, threads=None, one_by_one=False):
     shared |= {"resample": "systematic" if resample else None, "ess_threshold": 0.95}
 
     def job():
-        each, before = [shared | {"seed": seed} for seed in range(runs)], numba.get_num_threads()
+        each = [shared | {"seed": seed} for seed in range(runs)]
+        before = numba.get_num_threads()
         numba.set_num_threads(threads or before)
         results = [fc.run_filter(**run) for run in each] if one_by_one else fc.run_many(each)
         numba.set_num_threads(before)
@@ -63,14 +65,17 @@ def many_runs_in_jax(steps, resample, runs=RUNS):
         peak = log_w.max()
         w = jnp.exp(log_w - peak)
         total = w.sum()
-        w, log_mass = w / total, peak + jnp.log(total / N)
-        mean, ess = w @ x, 1 / (w @ w)
+        w = w / total
+        log_mass = peak + jnp.log(total / N)
+        mean = w @ x
+        ess = 1 / (w @ w)
         row = mean, w @ (x - mean) ** 2, ess, log_mass
         if resample:  # under vmap both branches of a cond run
             below = jnp.ceil(N * jnp.cumsum(w) - jax.random.uniform(pick)).astype(int)
             parents = jnp.cumsum(jnp.zeros(N, int).at[below].add(1, mode="drop"))
             low = ess < 0.95 * N
-            x, log_w = jnp.where(low, x[parents], x), jnp.where(low, log_mass, log_w)
+            x = jnp.where(low, x[parents], x)
+            log_w = jnp.where(low, log_mass, log_w)
             mean = jnp.where(low, x.mean(), mean)
         return (x, log_w, mean), row
 
@@ -78,7 +83,8 @@ def many_runs_in_jax(steps, resample, runs=RUNS):
         start = jnp.ones(N), jnp.zeros(N), jnp.ones(())
         return jax.lax.scan(step, start, (jax.random.split(key, steps), increments))
 
-    compiled, dy = jax.jit(jax.vmap(run, (0, None))), jnp.asarray(brownian(steps).increments)
+    compiled = jax.jit(jax.vmap(run, (0, None)))
+    dy = jnp.asarray(brownian(steps).increments)
     keys = jax.random.split(jax.random.key(0), runs)
     return lambda: float(compiled(keys, dy)[1][0][:, -1].mean())
 
@@ -115,12 +121,15 @@ def explicit_errors(rng, shape, dt):
     e, column = np.exp(t), (-1, *(1,) * len(runs))
     integral = np.cumsum(np.insert(e[:-1].reshape(column) * dy, 0, 0.0, axis=0), axis=0)
     f = np.exp(integral + (t - np.expm1(2 * t) / 4).reshape(column))
-    x, g, log_w = np.full(shape, 2.0), np.ones(shape), np.zeros(shape)
+    x = np.full(shape, 2.0)
+    g = np.ones(shape)
+    log_w = np.zeros(shape)
     worst = np.zeros(runs)
     for k in range(len(dy)):
         w = np.exp(log_w - log_w.max(**across))
         y = x + ((w * x).sum(**across) / w.sum(**across) - 2 * f[k])
-        dw, h = rng.normal(0, dt**0.5, shape), y - g
+        dw = rng.normal(0, dt**0.5, shape)
+        h = y - g
         log_w += h * (dy[k] - dt / 2 * h)
         x += (y - e[k]) * (dt + dw) + f[k] * dt + (x - g) * (e[k] * dy[k])
         g *= np.exp(dw + dt / 2)
@@ -139,12 +148,14 @@ def experiment_in_numpy(batched, repeats=100, dt=1e-5):
     return job
 
 
-STEPS, REPEATS = 256, 100
+STEPS = 256
+REPEATS = 100
 CLOUDS, STRIDES = (100, 300, 1000, 3000), (4, 8, 16, 32)
 
 
 def study_in_particles(repeats=REPEATS):
-    model, data = fc.models.LinearGaussian(**LINEAR), brownian(STEPS)
+    model = fc.models.LinearGaussian(**LINEAR)
+    data = brownian(STEPS)
     known = {"mean": model.exact(data).mean}
     options = {"exact": lambda _: known, "repeats": repeats, "n_times": 1, "seed": 0}
     study = functools.partial(fc.studies.convergence_in_particles, model, data, CLOUDS, **options)
@@ -152,7 +163,8 @@ def study_in_particles(repeats=REPEATS):
 
 
 def study_in_step(repeats=REPEATS):
-    model, steps = fc.models.LinearGaussian(**LINEAR), np.divide(STRIDES, STEPS)
+    model = fc.models.LinearGaussian(**LINEAR)
+    steps = np.divide(STRIDES, STEPS)
     given = model, brownian(STEPS), 1000, steps
     study = functools.partial(fc.studies.convergence_in_step, *given, repeats=repeats, n_times=1)
     return lambda: np.log(study(seed=0).table["error"]).mean()
@@ -177,7 +189,8 @@ def study_in_particles_in_numpy(repeats=REPEATS):
 
     def error(rng, n):
         x = twin = np.ones((repeats, n))
-        log_w, worst = np.zeros_like(x), 0.0
+        log_w = np.zeros_like(x)
+        worst = 0.0
         for mean, dy in zip(means, data.increments, strict=False):
             dw = rng.normal(0, STEPS**-0.5, x.shape)
             x, log_w = own_step(x, log_w, dw, dy, 1 / STEPS)
@@ -193,18 +206,19 @@ def study_in_step_in_numpy(repeats=REPEATS):
     y = brownian(STEPS).values
 
     def job():
-        rng, w = np.random.default_rng(0), np.zeros((repeats, 1000))
+        rng = np.random.default_rng(0)
+        w = np.zeros((repeats, 1000))
         fine = w + 1, w
-        clouds, since = dict.fromkeys(STRIDES, fine), dict.fromkeys(STRIDES, w)
+        clouds = dict.fromkeys(STRIDES, fine)
+        since = dict.fromkeys(STRIDES, w)
         worst = dict.fromkeys(STRIDES, 0.0)
         for k in range(1, STEPS + 1):
             dw = rng.normal(0, STEPS**-0.5, w.shape)
-            fine, w = own_step(*fine, dw, y[k] - y[k - 1], 1 / STEPS), w + dw
+            fine = own_step(*fine, dw, y[k] - y[k - 1], 1 / STEPS)
+            w = w + dw
             for r in (r for r in STRIDES if k % r == 0):
-                clouds[r], since[r] = (
-                    own_step(*clouds[r], w - since[r], y[k] - y[k - r], r / STEPS),
-                    w,
-                )
+                clouds[r] = own_step(*clouds[r], w - since[r], y[k] - y[k - r], r / STEPS)
+                since[r] = w
                 worst[r] = np.maximum(worst[r], mean_square(clouds[r][0] - fine[0]))
         return np.log([each.mean() for each in worst.values()]).mean()
 

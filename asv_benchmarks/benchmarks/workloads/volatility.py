@@ -1,4 +1,4 @@
-"""A bootstrap filter with resampling on real data, whole and one sample at a time."""
+"""A bootstrap filter with resampling, whole and one sample at a time."""
 
 import functools
 
@@ -9,12 +9,14 @@ from ._volatility import PARAMS, STEPS, model, returns, smcx_log_likelihood
 
 
 def ours(n: int) -> Job:
-    built, y = model(), returns()
+    built = model()
+    y = returns()
     return lambda: fc.run_filter(built, fc.Observations.from_samples(y), n, seed=1).log_likelihood
 
 
 def streaming(n: int) -> Job:
-    built, y = model(), returns().tolist()
+    built = model()
+    y = returns().tolist()
 
     def job() -> float:
         live = fc.Filter(built, n, seed=1)
@@ -29,7 +31,8 @@ def with_smcx(n: int) -> Job:
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    run, y = jax.jit(lambda key, y: smcx_log_likelihood(key, y, n, **PARAMS)), returns()
+    run = jax.jit(lambda key, y: smcx_log_likelihood(key, y, n, **PARAMS))
+    y = returns()
     return lambda: float(run(jax.random.key(1), y))
 
 
@@ -59,6 +62,13 @@ COMPARISONS = [
         lambda: streaming(1000),
         {"particles": lambda: with_particles(1000)},
         tolerance=3.0,
+        items=STEPS,
+    ),
+    Comparison(  # so few particles that the time is all overhead
+        "one Filter.update, N = 10",
+        lambda: streaming(10),
+        {"a row of run_filter": lambda: ours(10)},
+        tolerance=1e-9,
         items=STEPS,
     ),
 ]

@@ -9,8 +9,14 @@ import numpy as np
 
 from . import Comparison
 
-SIDE, FRAMES, DT, PEAK, SHARPNESS, SPREAD = 64, 10, 0.01, 40.0, 25.0, 0.15
-AXIS, MASS = (np.arange(SIDE) + 0.5) * 2 / SIDE - 1, (2 / SIDE) ** 2
+SIDE = 64
+FRAMES = 10
+DT = 0.01
+PEAK = 40.0
+SHARPNESS = 25.0
+SPREAD = 0.15
+AXIS = (np.arange(SIDE) + 0.5) * 2 / SIDE - 1
+MASS = (2 / SIDE) ** 2
 BLOCK = 16  # particles at a time, so that NumPy's one work array stays in the cache
 
 
@@ -43,7 +49,8 @@ def ours(profile, n):
 
 
 def with_numpy(profile, n):
-    data, work = frames(profile).reshape(FRAMES, -1), np.empty((BLOCK, SIDE, SIDE))
+    data = frames(profile).reshape(FRAMES, -1)
+    work = np.empty((BLOCK, SIDE, SIDE))
 
     def gain(x, dy):
         down, across = (SHARPNESS * (x[:, [axis]] - AXIS) ** 2 for axis in (0, 1))
@@ -58,7 +65,8 @@ def with_numpy(profile, n):
 
     def job():
         rng = np.random.default_rng(1)
-        x, log_weights = SPREAD * rng.standard_normal((n, 2)), np.zeros(n)
+        x = SPREAD * rng.standard_normal((n, 2))
+        log_weights = np.zeros(n)
         for dy in data:
             for first in range(0, n, BLOCK):
                 log_weights[first : first + BLOCK] += gain(x[first : first + BLOCK], dy)

@@ -13,6 +13,7 @@ import numpy as np
 import fastcmv as fc
 
 from . import Comparison, Job
+from ._peers import systematic_ancestors
 from ._wide_models import CASES, Case
 
 DT = 0.01
@@ -43,18 +44,15 @@ def array_step(case: Case, xp, special, x, log_w, z, u, dy):
         kick = (noise * z[:, None, :]).sum(-1)
     else:
         kick = z @ noise.T if np.ndim(noise) == 2 else noise * z
-    x, log_w = x + drift * DT + DT**0.5 * kick, log_w + h * (dy - 0.5 * h * DT)
+    x = x + drift * DT + DT**0.5 * kick
+    log_w = log_w + h * (dy - 0.5 * h * DT)
     w = xp.exp(log_w - log_w.max())
     w /= w.sum()
     mean = w @ x
     moments = mean, w @ (x - mean) ** 2
     if case.always_resample:
-        ends = xp.clip(xp.ceil(xp.cumsum(w) * len(w) - u), 0, len(w)).astype(int)
-        if xp is np:
-            marks = np.bincount(ends, minlength=len(w) + 1)
-        else:
-            marks = xp.zeros(len(w) + 1, int).at[ends].add(1)
-        x, log_w = x[xp.minimum(xp.cumsum(marks[:-1]), len(w) - 1)], xp.zeros(len(w))
+        x = x[systematic_ancestors(xp, w, u)]
+        log_w = xp.zeros(len(w))
     return x, log_w, moments
 
 
@@ -62,7 +60,9 @@ def with_numpy(case: Case, n: int) -> Job:
     from scipy import special
 
     def job() -> float:
-        rng, x, log_w = np.random.default_rng(1), np.array([case.start]).repeat(n, 0), np.zeros(n)
+        rng = np.random.default_rng(1)
+        x = np.array([case.start]).repeat(n, 0)
+        log_w = np.zeros(n)
         for dy in increments(n):
             z = rng.standard_normal(x.shape)
             x, log_w, moments = array_step(case, np, special, x, log_w, z, rng.random(), dy)
@@ -80,7 +80,8 @@ def with_jax(case: Case, n: int) -> Job:
 
     def step(carry, given):
         keys = jax.random.split(given[0])
-        z, u = jax.random.normal(keys[0], carry[0].shape), jax.random.uniform(keys[1])
+        z = jax.random.normal(keys[0], carry[0].shape)
+        u = jax.random.uniform(keys[1])
         *carry, moments = array_step(case, jnp, special, *carry, z, u, given[1])
         return carry, moments
 
@@ -104,8 +105,11 @@ def _jitted(function):
 
 
 def with_plain_numba(case: Case, n: int) -> Job:
-    drift, sensor, resamples = _jitted(case.drift), _jitted(case.sensor), case.always_resample
-    d, fixed = np.size(case.start), case.diffusion
+    drift = _jitted(case.drift)
+    sensor = _jitted(case.sensor)
+    resamples = case.always_resample
+    d = np.size(case.start)
+    fixed = case.diffusion
     noise = _jitted(fixed) if callable(fixed) else numba.njit(lambda x, p: fixed)
     p = collections.namedtuple("Params", [*case.params, "unused"])(*case.params.values(), 0.0)
     full = np.ndim(noise(np.array(case.start)[()], p)) == 2
@@ -116,7 +120,9 @@ def with_plain_numba(case: Case, n: int) -> Job:
         return h
 
     def move_vector(x, i, p):
-        b, s, h = drift(x[i], p), noise(x[i], p), sensor(x[i], p)
+        b = drift(x[i], p)
+        s = noise(x[i], p)
+        h = sensor(x[i], p)
         for j in range(d):
             z = DT**0.5 * np.random.randn()  # noqa: NPY002
             x[i, j] += b[j] * DT
@@ -134,13 +140,16 @@ def with_plain_numba(case: Case, n: int) -> Job:
     @numba.njit(parallel=n > 1000, fastmath=True)
     def run(x, dys, p):
         np.random.seed(1)  # noqa: NPY002 - with some draws Euler's Lorenz-96 blows up
-        log_w, w, moments = np.zeros(n), np.empty(n), np.empty((len(dys), 2, d))
+        log_w = np.zeros(n)
+        w = np.empty(n)
+        moments = np.empty((len(dys), 2, d))
         sums = np.empty((threads, 2 * d + 16))  # padded, so that threads share no cache line
         for k in range(len(dys)):
             for i in numba.prange(n):
                 h = move(x, i, p)
                 log_w[i] += h * (dys[k] - 0.5 * h * DT)
-            peak, total = log_w.max(), 0.0
+            peak = log_w.max()
+            total = 0.0
             for i in numba.prange(n):
                 w[i] = np.exp(log_w[i] - peak)
                 total += w[i]
@@ -153,15 +162,21 @@ def with_plain_numba(case: Case, n: int) -> Job:
             for j in range(d):
                 mean = second = 0.0
                 for part in range(len(sums)):
-                    mean, second = mean + sums[part, j] / total, second + sums[part, d + j] / total
-                moments[k, 0, j], moments[k, 1, j] = mean, second - mean**2
+                    mean = mean + sums[part, j] / total
+                    second = second + sums[part, d + j] / total
+                moments[k, 0, j] = mean
+                moments[k, 1, j] = second - mean**2
             if resamples:
-                old, level, j, u = x.copy(), w[0] * n / total, 0, np.random.rand()  # noqa: NPY002
+                old = x.copy()
+                level = w[0] * n / total
+                j = 0
+                u = np.random.rand()  # noqa: NPY002
                 for i in range(n):
                     while level < i + u and j < n - 1:
                         j += 1
                         level += w[j] * n / total
-                    x[i, 0], log_w[i] = old[j, 0], 0.0
+                    x[i, 0] = old[j, 0]
+                    log_w[i] = 0.0
         return moments[-1, 0, 0]
 
     return lambda: run(np.tile(np.ravel(case.start), (n, 1)), increments(n), p)
@@ -175,6 +190,7 @@ COMPARISONS = [
         {peer: functools.partial(build, case, n) for peer, build in PEERS.items()},
         tolerance=(300 if n <= 1000 and "Lorenz" in name else 10) / n**0.5,  # chaos spreads them
         items=n * steps,
+        group="" if "dense" in name else f"wide without dense, N = 10^{round(np.log10(n))}",
     )
     for n, steps in STEPS.items()
     for name, case in CASES.items()
