@@ -23,8 +23,7 @@ from ._inference.fitting.posterior import (
 from ._inference.smoothing.smooth import Smoothed as Smoothed, smooth as smooth
 from ._measure.conditional import ConditionalMean as ConditionalMean
 from ._measure.convolution import Convolution as Convolution
-from ._measure.functional import Functional as Functional
-from ._measure.interaction import Interaction as Interaction
+from ._measure.general import Functional as Functional, Interaction as Interaction
 from ._measure.moments import Covariance as Covariance, Mean as Mean, Variance as Variance
 from ._measure.order import Quantile as Quantile, Rank as Rank, Wasserstein as Wasserstein
 from ._model import Model as Model

@@ -13,19 +13,20 @@ from fastcmv._errors import ModelError
 from fastcmv._kernels.order.masses import add_up
 from fastcmv._kernels.rows import copy, fill
 from fastcmv._kernels.weights import exponentiate, total_and_squares
-from fastcmv._measure.finite import settle
 from fastcmv._measure.particles import Particles, Worker, select_tile
 from fastcmv._measure.planner import TermPlanner
-from fastcmv._measure.term import Pass
+from fastcmv._measure.term import Pass, require_finite
 from fastcmv._numba.arrays import Floats, Floats1, Floats2
 from fastcmv._numba.jit import inlined, kernel, viewing
 from fastcmv._numba.structs import WORD, borrow_array
 from fastcmv._numba.threads import chunk_range, parallel_for
 
-_ROUNDING = 1e-13
+_ROUNDING = 1e-13  # weights whose sum is this close to one are not worth a pass to rescale
 
 
 class Weights(Pass):
+    """The normalised weights, as one flat array."""
+
     values: Floats1  # they sum to one
     totals: Floats1  # by tile
     equal: bool
@@ -39,8 +40,11 @@ class Columns(Pass):
 
 
 def flat_weights(planner: TermPlanner) -> Weights:
+    """The run's one `Weights` pass, which is scheduled when a term first asks for it."""
+
     def make() -> Weights:
-        values, totals = planner.zeros(planner.particles.n), planner.zeros(planner.particles.tiles)
+        values = planner.zeros(planner.particles.n)
+        totals = planner.zeros(planner.particles.tiles)
         return planner.schedule(Weights, _run_weights, values=values, totals=totals)
 
     return planner.once(Weights, make)
@@ -52,9 +56,8 @@ def flat_columns(planner: TermPlanner, function: UserFunction | None) -> tuple[C
 
     def make() -> tuple[Columns, Shape]:
         if function is None and particles.components == 1:
-            return planner.schedule(
-                Columns, _view_state, values=planner.zeros(1, 0)
-            ), particles.shape
+            view = planner.schedule(Columns, _view_state, values=planner.zeros(1, 0))
+            return view, particles.shape
         bound = function and planner.bind(function)
         shape = bound.shape if bound else particles.shape
         loop = tile_loop((bound,), particles.tile_size) if bound else None
@@ -62,10 +65,12 @@ def flat_columns(planner: TermPlanner, function: UserFunction | None) -> tuple[C
         values = planner.zeros(math.prod(shape), particles.n)
         return planner.schedule(Columns, _run_columns, loop=loop, values=values), shape
 
+    # Without its name, a function is equal in all the terms that were given it.
     return planner.once((Columns, function and function.renamed("")), make)
 
 
 def one_column(planner: TermPlanner, function: UserFunction | None, argument: str) -> Columns:
+    """As `flat_columns`, for a function that must give one number. ``argument`` is its name."""
     columns, shape = flat_columns(planner, function)
     if math.prod(shape) != 1:
         raise ModelError(
@@ -88,35 +93,41 @@ def as_row(_: Any, tiles: Any, n: Any) -> Any:
 
 
 @viewing
-def unequal(weights: Weights) -> Floats:
+def unequal_weights(weights: Weights) -> Floats:
     """The weights as the order statistics take them: empty if they are equal."""
     return weights.values[: 0 if weights.equal else weights.values.size]
 
 
 @inlined
-def attach(frame: Frame, particles: Particles) -> None:
+def share_scope(frame: Frame, particles: Particles) -> None:
     """Let a pass's own frame read the run's scope, and report a failure as a worker does."""
-    frame.scope, frame.failure = particles.scope, particles.workers[0].failure
+    frame.scope = particles.scope
+    frame.failure = particles.workers[0].failure
 
 
 @viewing
 def evaluate(columns: Columns, worker: Worker) -> Floats:
-    """The rows of the worker's tile, which may be another cloud's."""
+    """The function's results for the worker's tile, which may be another cloud's.
+
+    They are a view of the worker's scratch or, if there is no function, of the state.
+    """
     if not columns.loop:
         return worker.x
     rows = worker.scratch[: len(columns.values)]
     columns.loop(worker, rows)
-    settle(rows, worker, columns.label)
+    require_finite(rows, worker, columns.label)
     return rows
 
 
 @kernel
 def _view_state(task: Columns) -> None:
+    """A scalar state is already one flat row, so point ``task.values`` at it and copy nothing."""
     task.values = as_row(task.particles.x, task.particles.n)
 
 
 @kernel
 def _fill_columns(part: int, parts: int, task: Columns) -> None:
+    """Evaluate the function on this part's tiles, into ``task.values``."""
     particles = task.particles
     worker = particles.workers[part]
     for tile in range(*chunk_range(part, parts, len(particles.x))):
@@ -133,7 +144,9 @@ def _run_columns(task: Columns) -> None:
 
 @kernel
 def fill_weights(part: int, parts: int, task: Weights) -> None:
-    particles, size = task.particles, task.particles.x.shape[2]
+    """Read this part's log-weights. Write ``task.values``, and each tile's sum of them."""
+    particles = task.particles
+    size = task.particles.x.shape[2]
     for tile in range(*chunk_range(part, parts, len(particles.x))):
         weights = task.values[tile * size : (tile + 1) * size]
         exponentiate(weights, particles.log_weights[tile * size :], particles.log_total)
@@ -142,7 +155,9 @@ def fill_weights(part: int, parts: int, task: Weights) -> None:
 
 @kernel
 def _run_weights(task: Weights) -> None:
-    particles, weights = task.particles, task.values
+    """Bring ``task.values`` up to date. Equal weights are written only when they become equal."""
+    particles = task.particles
+    weights = task.values
     if not particles.equal:
         parallel_for(fill_weights, particles.threads, (task,))
         total = add_up(task.totals)

@@ -1,26 +1,23 @@
-"""Conditional expectations, by kernel regression across the cloud."""
+"""Conditional expectations, by kernel regression across the cloud (Nadaraya, 1964; Watson, 1964).
+
+The sums Σ w K and Σ w K f are binned on an endless lattice whose spacing is a fixed part of the
+bandwidth. A `BinGrid` holds the nodes under the bulk of the cloud, and a hash table holds the nodes
+beside the outliers.
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastcmv._compiler.frame import Slot
 from fastcmv._data.numbers import as_float
 from fastcmv._errors import ModelError
-from fastcmv._kernels.maths.bits import where
+from fastcmv._kernels.maths.bits import bits, clamp, where
 from fastcmv._kernels.maths.exponential import exp_weight
-from fastcmv._measure.binned.bandwidth import NARROWEST, WIDEST, Bandwidth, by_rule
-from fastcmv._measure.binned.grid import (
-    MOST_EXACT,
-    SPARE,
-    Grid,
-    bin_cloud,
-    find_bulk,
-    interpolate,
-    locate,
-    new_grid,
-)
-from fastcmv._measure.binned.smoothing import NODES_PER_BANDWIDTH, smooth_grid, smooth_outliers
+from fastcmv._kernels.order.quantiles import quantiles
+from fastcmv._kernels.rows import add_scaled, fill
 from fastcmv._measure.columns import (
     Columns,
     Weights,
@@ -28,15 +25,205 @@ from fastcmv._measure.columns import (
     flat_columns,
     flat_weights,
     one_column,
+    unequal_weights,
 )
+from fastcmv._measure.grid import (
+    MOST_EXACT,
+    SPARE,
+    BinGrid,
+    bin_cloud,
+    find_bulk,
+    interpolate,
+    locate,
+    new_grid,
+)
+from fastcmv._measure.order import OrderWorkspace, shared_workspace
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
 from fastcmv._measure.term import Pass, Term
-from fastcmv._numba.arrays import Floats, Floats2
+from fastcmv._numba.arrays import Floats, Floats1, Floats2
 from fastcmv._numba.jit import inlined, kernel
+from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
+# Bandwidths whose squares neither underflow nor overflow.
+NARROWEST = 1e-150
+WIDEST = 1e150
+_NORMAL_IQR = 1.349  # in standard deviations
+
+NODES_PER_BANDWIDTH = 8  # twice as many would quarter the binning error, and double the stencil
+_REACH = 8 * NODES_PER_BANDWIDTH  # of the stencil, in nodes: the kernel has fallen to 1e-14 there
+# Binning and interpolation each add a variance of 1/6, which the stencil leaves out.
+STENCIL = np.exp(-(np.arange(-_REACH, _REACH + 1) ** 2) / (2 * (NODES_PER_BANDWIDTH**2 - 1 / 3)))
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+_FURTHEST = 1e300  # node of the lattice, so that a node's number stays finite
 _LEAST_WEIGHT = 1e-290  # below it a sum loses its digits
+
+
+class Bandwidth(Struct):
+    """A kernel's standard deviation, which regressions on the same ``given`` share."""
+
+    value: float
+
+
+class RulePass(Pass):
+    """Sets a bandwidth from the cloud, by Silverman's rule of thumb (Silverman, 1986)."""
+
+    given: Columns
+    weights: Weights
+    work: OrderWorkspace
+    levels: Floats1
+    quartiles: Floats1
+    bandwidth: Bandwidth
+
+
+@kernel(sums=True)
+def sums_about(values: Floats, weights: Floats, centre: float) -> tuple[float, float]:
+    """Σ w (value - centre) and Σ w (value - centre)²."""
+    first = second = 0.0
+    for i in range(values.size):
+        weighted = weights[i] * (values[i] - centre)
+        first += weighted
+        second += weighted * (values[i] - centre)
+    return first, second
+
+
+@inlined
+def set_bandwidth(task: RulePass, first: float, second: float) -> None:
+    """Write the bandwidth, from the task's quartiles and two moments about the median."""
+    found = task.quartiles
+    scale = math.sqrt(max(second - first * first, 0.0)) if second < math.inf else math.inf
+    if found[2] > found[0]:
+        scale = min(scale, (found[2] - found[0]) / _NORMAL_IQR)
+    task.bandwidth.value = min(max(0.9 * scale * task.particles.ess**-0.2, NARROWEST), WIDEST)
+
+
+@kernel
+def _run_silverman(task: RulePass) -> None:
+    particles = task.particles
+    values = task.given.values[0]
+    found = task.quartiles
+    quantiles(
+        values,
+        unequal_weights(task.weights),
+        task.levels,
+        found,
+        task.work.memory,
+        particles.threads,
+    )
+    first, second = sums_about(values, task.weights.values, found[1])
+    set_bandwidth(task, first, second)
+
+
+def silverman_bandwidth(planner: TermPlanner, given: Columns) -> Bandwidth:
+    """0.9 min(sd, IQR / 1.349) ESS^(-1/5), at every step. An IQR of zero is left out."""
+
+    def make() -> Bandwidth:
+        return planner.schedule(
+            RulePass,
+            _run_silverman,
+            given=given,
+            weights=flat_weights(planner),
+            work=shared_workspace(planner, planner.particles.n),
+            levels=np.array([0.25, 0.5, 0.75]),
+            quartiles=np.zeros(3),
+            bandwidth=Bandwidth(),
+        ).bandwidth
+
+    return planner.once((Bandwidth, given), make)
+
+
+@kernel
+def smooth_grid(grid: BinGrid, fields: Floats2) -> None:
+    """Write each channel of the masses, smoothed by the stencil, into a row of ``fields``.
+
+    The sums are direct, since an FFT's rounding would swamp the places that have little weight.
+    """
+    for channel in range(len(fields)):
+        field = fields[channel, : grid.nodes]
+        masses = grid.blocks[0, channel]
+        fill(field, 0.0)
+        for lag in range(-_REACH, _REACH + 1):
+            start = max(lag, 0)
+            stop = grid.nodes + min(lag, 0)
+            add_scaled(field[start:stop], STENCIL[lag + _REACH], masses[start - lag :])
+
+
+@inlined
+def _entry(keys: Floats1, node: float) -> int:
+    """Where a node is in the table, or the empty place, marked by NaN, that it would take."""
+    word = bits(node + 0.0)  # adding zero turns -0.0 into 0.0
+    mixed = (word ^ (word >> np.uint64(32))) * _HASH_FACTOR
+    at = np.int64(mixed >> np.uint64(30)) & (keys.size - 1)
+    while keys[at] != node and not math.isnan(keys[at]):
+        at = (at + 1) & (keys.size - 1)
+    return at  # type: ignore[return-value]
+
+
+@inlined
+def _corner(grid: BinGrid, particle: int, corner: int) -> tuple[float, float]:
+    """The lattice node below a particle (``corner`` 0) or above it (1), and its share of it."""
+    place = (grid.points.values[0, particle] - grid.low[0]) / grid.spacing[0]
+    place = clamp(place, -_FURTHEST, _FURTHEST)
+    node = np.floor(place)
+    return node + corner, place - node if corner else 1 - (place - node)
+
+
+@kernel
+def _smooth_table(
+    grid: BinGrid, keys: Floats1, masses: Floats2, sums: Floats2, fields: Floats2
+) -> None:
+    """Smooth every pair of nodes of which at least one is in the hash table.
+
+    ``keys`` are the table's nodes, and ``masses`` what the outliers put on them. Writes their
+    ``sums``, and adds their effect on the grid to ``fields``.
+    """
+    for at in range(keys.size):
+        if math.isnan(keys[at]):
+            continue
+        fill(sums[at], 0.0)
+        for lag in range(-_REACH, _REACH + 1):
+            node = keys[at] + lag
+            factor = STENCIL[lag + _REACH]
+            other = _entry(keys, node)
+            if keys[other] == node:
+                for channel in range(len(fields)):
+                    sums[at, channel] += factor * masses[other, channel]
+            if 0 <= node < grid.nodes:
+                for channel in range(len(fields)):
+                    sums[at, channel] += factor * grid.blocks[0, channel, int(node)]
+                    fields[channel, int(node)] += factor * masses[at, channel]
+
+
+@kernel(allocates=True)
+def smooth_outliers(grid: BinGrid, factors: Floats2, fields: Floats2, out: Floats) -> None:
+    """Add the outliers' part to ``fields``, and give each outlier its own sums in a row of out."""
+    size = 16
+    channels = len(fields)
+    outliers = grid.outliers[: grid.n_outliers]
+    while size < 4 * outliers.size:  # two nodes for each, in a table at most half full
+        size *= 2
+    keys = np.empty(size)
+    table = np.empty((2, size, channels))
+    masses = table[0]
+    sums = table[1]
+    fill(keys, math.nan)
+    for particle in outliers:
+        for corner in range(2):
+            node, part = _corner(grid, particle, corner)
+            at = _entry(keys, node)
+            mass = part * grid.weights.values[particle]
+            if keys[at] != node:
+                keys[at] = node
+                fill(masses[at], 0.0)
+            for channel in range(channels):
+                masses[at, channel] += mass * (factors[channel - 1, particle] if channel else 1.0)
+    _smooth_table(grid, keys, masses, sums, fields)
+    for i in range(outliers.size):
+        fill(out[i], 0.0)
+        for corner in range(2):
+            node, part = _corner(grid, outliers[i], corner)
+            add_scaled(out[i], part, sums[_entry(keys, node)])
 
 
 class RegressionPass(Pass):
@@ -46,7 +233,7 @@ class RegressionPass(Pass):
     weights: Weights
     bandwidth: Bandwidth
     row: int  # the first of `particles.local`
-    grid: Grid
+    grid: BinGrid
     fields: Floats2  # at the nodes: Σ w K, and then Σ w K f
     outlying: Floats2  # the same, a row for each outlier
 
@@ -59,14 +246,18 @@ def _ratio(total: float, weight: float, own: float) -> float:
 
 @kernel
 def _read_tiles(part: int, parts: int, task: RegressionPass) -> None:
-    particles, worker, grid = task.particles, task.particles.workers[part], task.grid
+    """Interpolate the fields at this part's particles, and write the ratios into ``local``."""
+    particles = task.particles
+    worker = task.particles.workers[part]
+    grid = task.grid
     for tile in range(*chunk_range(part, parts, len(particles.x))):
         select_tile(worker, particles, tile)
         locate(grid, worker)
         weights = worker.scratch[SPARE]
         interpolate(grid, worker, task.fields[0], weights)
         for i in range(len(task.f.values)):
-            out, own = worker.local[task.row + i], task.f.values[i, worker.first :]
+            out = worker.local[task.row + i]
+            own = task.f.values[i, worker.first :]
             interpolate(grid, worker, task.fields[i + 1], out)
             for lane in range(worker.lanes):
                 out[lane] = _ratio(out[lane], weights[lane], own[lane])
@@ -74,6 +265,7 @@ def _read_tiles(part: int, parts: int, task: RegressionPass) -> None:
 
 @inlined
 def centre_grid(task: RegressionPass, low: float, high: float) -> None:
+    """Space the nodes by the bandwidth, and centre them on the bulk from ``low`` to ``high``."""
     grid = task.grid
     grid.spacing[0] = task.bandwidth.value / NODES_PER_BANDWIDTH
     grid.low[0] = low / 2 + high / 2 - grid.side // 2 * grid.spacing[0]
@@ -94,7 +286,11 @@ def _run_binned(task: RegressionPass) -> None:
 
 @inlined
 def read_fields(task: RegressionPass) -> None:
-    particles, grid, f, sums = task.particles, task.grid, task.f.values, task.outlying
+    """Write every particle's value into ``local``: the bulk's first, and then the outliers'."""
+    particles = task.particles
+    grid = task.grid
+    f = task.f.values
+    sums = task.outlying
     parallel_for(_read_tiles, particles.threads, (task,))
     for k in range(grid.n_outliers):
         tile, lane = divmod(grid.outliers[k], particles.x.shape[2])
@@ -105,6 +301,7 @@ def read_fields(task: RegressionPass) -> None:
 
 @kernel
 def _nearest(here: float, given: Floats, weights: Floats) -> float:
+    """The distance from ``here`` to the nearest particle that has weight."""
     least = math.inf
     for j in range(given.size):
         distance = where(weights[j] > 0, abs(given[j] - here), math.inf)
@@ -121,7 +318,10 @@ def _gaussian(distance: float, nearest: float, density: float) -> float:
 
 @kernel(sums=True)
 def _regress(task: RegressionPass, f: Floats, here: float, nearest: float) -> float:
-    given, weights, density = task.given.values[0], task.weights.values, 1 / task.bandwidth.value
+    """Σ w K f / Σ w K at ``here``, over all the particles."""
+    given = task.given.values[0]
+    weights = task.weights.values
+    density = 1 / task.bandwidth.value
     total = weight = 0.0
     for j in range(given.size):
         part = weights[j] * _gaussian(abs(given[j] - here), nearest, density)
@@ -132,8 +332,9 @@ def _regress(task: RegressionPass, f: Floats, here: float, nearest: float) -> fl
 
 @kernel
 def _probe(task: RegressionPass, others: Particles) -> None:
-    """The exact estimate, in O(N) for each of the others."""
-    worker, f = task.particles.workers[0], task.f.values
+    """Write the exact estimate into the others' ``local``, in O(N) for each."""
+    worker = task.particles.workers[0]
+    f = task.f.values
     for tile in range(len(others.x)):
         select_tile(worker, others, tile)
         places = evaluate(task.given, worker)[0]
@@ -164,14 +365,18 @@ class ConditionalMean(Term):
         given: Callable[..., Any] | None,
         bandwidth: float | None = None,
     ) -> None:
-        self.f, self.given = self._function(f), self._function(given)
+        self.f = self._function(f)
+        self.given = self._function(given)
         self.bandwidth = None if bandwidth is None else as_float(bandwidth, "bandwidth")
         if self.bandwidth is not None and not NARROWEST <= self.bandwidth <= WIDEST:
             raise ModelError(f"bandwidth must be positive and finite, or None, not {bandwidth!r}")
 
     def build(self, planner: TermPlanner) -> Slot:
-        (f, shape), given = flat_columns(planner, self.f), one_column(planner, self.given, "given")
-        slot, n, fixed = planner.reserve_local(shape), planner.particles.whole, self.bandwidth
+        f, shape = flat_columns(planner, self.f)
+        given = one_column(planner, self.given, "given")
+        slot = planner.reserve_local(shape)
+        n = planner.particles.whole
+        fixed = self.bandwidth
         task = planner.schedule(
             RegressionPass,
             _run_exact if n <= MOST_EXACT else _run_binned,
@@ -179,11 +384,13 @@ class ConditionalMean(Term):
             f=f,
             given=given,
             weights=flat_weights(planner),
-            bandwidth=Bandwidth(value=fixed) if fixed else by_rule(planner, given),
+            bandwidth=Bandwidth(value=fixed) if fixed else silverman_bandwidth(planner, given),
             row=slot.offset,
         )
         if n > MOST_EXACT:
-            task.grid = new_grid(planner, given, 1024 if n < 20_000 else 4096, 1 + slot.size)
+            # More nodes leave fewer outliers, but every node is smoothed at every step.
+            nodes = 1024 if n < 20_000 else 4096
+            task.grid = new_grid(planner, given, nodes, 1 + slot.size)
             task.fields = planner.zeros(*task.grid.blocks.shape[1:])
             task.outlying = planner.zeros(planner.particles.n, 1 + slot.size)
         return slot

@@ -22,6 +22,7 @@ class _Evaluation(Struct):
 
 @kernel
 def _fill_local(particles: Particles, evaluation: _Evaluation) -> None:
+    """Evaluate the loop on every tile, into ``particles.local``."""
     worker = particles.workers[0]
     for tile in range(len(particles.x)):
         select_tile(worker, particles, tile)
@@ -43,7 +44,8 @@ def evaluate(f: Callable[..., Any], x: Floats) -> Floats:
         return as_floats([f(x=row) if by_name else f(row) for row in read_only(x.view())], "f(x)")
     particles = Particles(len(x), x.shape[1:])
     particles.write(0, x)
-    particles.scope, particles.local = Scope(explains=True), particles.new_rows(bound.size)
+    particles.scope = Scope(explains=True)
+    particles.local = particles.new_rows(bound.size)
     particles.hire_workers(scratch=0, z=0, previous=0, point=0)
     with naming_the_function(particles.workers):
         _fill_local(particles, _Evaluation(loop=tile_loop((bound,), particles.tile_size)))

@@ -10,7 +10,8 @@ from fastcmv._measure.term import Term
 
 class _Moment(Term):
     def __init__(self, f: Callable[..., Any] | None = None, *, weighted: bool = True) -> None:
-        self.f, self.weighted = self._function(f), weighted
+        self.f = self._function(f)
+        self.weighted = weighted
 
     def build(self, planner: TermPlanner) -> Slot:
         function = self.f and planner.bind(self.f)

@@ -24,7 +24,7 @@ from fastcmv._measure.columns import (
     flat_columns,
     flat_weights,
     one_column,
-    unequal,
+    unequal_weights,
 )
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
@@ -35,14 +35,15 @@ from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
 
-class Work(Struct):
+class OrderWorkspace(Struct):
     """The one workspace of a run's order statistics."""
 
     memory: Floats1
 
 
-def shared_work(planner: TermPlanner, items: int) -> Work:
-    work = planner.once(Work, lambda: Work(memory=np.empty(0)))
+def shared_workspace(planner: TermPlanner, items: int) -> OrderWorkspace:
+    """The run's workspace, enlarged if need be to order so many items."""
+    work = planner.once(OrderWorkspace, lambda: OrderWorkspace(memory=np.empty(0)))
     if work.memory.size < workspace_size(items):
         work.memory = planner.zeros(workspace_size(items))
     return work
@@ -51,23 +52,27 @@ def shared_work(planner: TermPlanner, items: int) -> Work:
 class _OrderPass(Pass):
     columns: Columns
     weights: Weights
-    work: Work
+    work: OrderWorkspace
 
 
 def _inputs(planner: TermPlanner, columns: Columns, more_items: int = 0) -> dict[str, Any]:
-    work = shared_work(planner, planner.particles.n + more_items)
+    """The fields of an `_OrderPass`, with room to order the cloud and ``more_items``."""
+    work = shared_workspace(planner, planner.particles.n + more_items)
     return {"columns": columns, "weights": flat_weights(planner), "work": work}
 
 
 class QuantilePass(_OrderPass):
     levels: Floats1
-    found: Floats1
+    found: Floats1  # the quantiles of one column
     targets: Integers2  # among the scope's values, by level and column
 
 
 @kernel
 def _run_quantiles(task: QuantilePass) -> None:
-    particles, columns, weights = task.particles, task.columns.values, unequal(task.weights)
+    """Write every level of every column into the scope's values."""
+    particles = task.particles
+    columns = task.columns.values
+    weights = unequal_weights(task.weights)
     for i in range(len(columns)):
         quantiles(columns[i], weights, task.levels, task.found, task.work.memory, particles.threads)
         for level in range(task.found.size):
@@ -82,18 +87,23 @@ class Quantile(Term):
     """
 
     def __init__(self, q: ArrayLike, of: Callable[..., Any] | None = None) -> None:
-        self.q, self.of = as_floats(q, "q").copy(), self._function(of)
+        self.q = as_floats(q, "q").copy()
+        self.of = self._function(of)
         if self.q.ndim > 1 or not self.q.size or not ((self.q >= 0) & (self.q <= 1)).all():
             raise ModelError(f"q must be a number from 0 to 1, or a sequence of them, not {q!r}")
 
     def build(self, planner: TermPlanner) -> Slot:
         columns, shape = flat_columns(planner, self.of)
-        slot, width = planner.reserve(self.q.shape + shape), len(columns.values)
+        slot = planner.reserve(self.q.shape + shape)
+        width = len(columns.values)
 
         def make() -> QuantilePass:
-            none = {"levels": np.empty(0), "targets": np.empty((0, width), np.int64)}
             return planner.schedule(
-                QuantilePass, _run_quantiles, **_inputs(planner, columns), **none
+                QuantilePass,
+                _run_quantiles,
+                levels=np.empty(0),
+                targets=np.empty((0, width), np.int64),
+                **_inputs(planner, columns),
             )
 
         task = planner.once((Quantile, columns), make)  # one binning serves every level
@@ -112,7 +122,9 @@ class _RankPass(_OrderPass):
 
 @kernel
 def _cut_into_tiles(part: int, parts: int, task: _RankPass, row: int) -> None:
-    local, size = task.particles.local, task.particles.local.shape[2]
+    """Copy this part of ``task.flat`` into one row of ``particles.local``."""
+    local = task.particles.local
+    size = task.particles.local.shape[2]
     for tile in range(*chunk_range(part, parts, len(local))):
         piece = task.flat[0, tile * size : (tile + 1) * size]
         copy(local[tile, row, : piece.size], piece)
@@ -120,17 +132,22 @@ def _cut_into_tiles(part: int, parts: int, task: _RankPass, row: int) -> None:
 
 @kernel
 def _run_ranks(task: _RankPass) -> None:
-    particles, columns = task.particles, task.columns.values
-    in_place = particles.local.shape[1] == 1
+    """Write the ranks of each column into the term's rows of ``particles.local``."""
+    particles = task.particles
+    columns = task.columns.values
+    in_place = particles.local.shape[1] == 1  # tiles of a single row are one flat array
     out = as_row(particles.local, particles.n) if in_place else task.flat
     for i in range(len(columns)):
-        ranks(columns[i], unequal(task.weights), out[0], task.work.memory, particles.threads)
+        ranks(
+            columns[i], unequal_weights(task.weights), out[0], task.work.memory, particles.threads
+        )
         if not in_place:
             parallel_for(_cut_into_tiles, particles.threads, (task, task.row + i))
 
 
 @kernel(sums=True)
 def _share_up_to(limit: float, values: Floats, weights: Floats) -> float:
+    """The share of the weight whose values are at most ``limit``."""
     below = above = 0.0
     for i in range(values.size):
         below += where(values[i] <= limit, weights[i], 0.0)
@@ -140,7 +157,9 @@ def _share_up_to(limit: float, values: Floats, weights: Floats) -> float:
 
 @kernel
 def _probe_ranks(task: _RankPass, others: Particles) -> None:
-    worker, columns = task.particles.workers[0], task.columns.values
+    """Write the others' ranks in the cloud into their ``local``, in O(N) for each."""
+    worker = task.particles.workers[0]
+    columns = task.columns.values
     for tile in range(len(others.x)):
         select_tile(worker, others, tile)
         rows = evaluate(task.columns, worker)
@@ -165,7 +184,8 @@ class Rank(Term):
         columns, shape = flat_columns(planner, self.of)
 
         def make() -> Slot:
-            slot, flat = planner.reserve_local(shape), planner.zeros(1, planner.particles.n)
+            slot = planner.reserve_local(shape)
+            flat = planner.zeros(1, planner.particles.n)
             fields = {"row": slot.offset, "flat": flat, **_inputs(planner, columns)}
             planner.schedule(_RankPass, _run_ranks, probe=_probe_ranks, **fields)
             return slot
@@ -175,12 +195,15 @@ class Rank(Term):
 
 class _WassersteinPass(_OrderPass):
     to: Floats2  # its points and its weights
-    target: int
+    target: int  # among the scope's values
 
 
 @kernel
 def _run_wasserstein(task: _WassersteinPass) -> None:
-    particles, values, weights = task.particles, task.columns.values[0], unequal(task.weights)
+    """Write the distance from the column's law to ``task.to`` into the scope's values."""
+    particles = task.particles
+    values = task.columns.values[0]
+    weights = unequal_weights(task.weights)
     particles.scope.values[task.target] = wasserstein(
         values, task.to[0], weights, task.to[1], task.work.memory, particles.threads
     )
@@ -192,11 +215,15 @@ class Wasserstein(Term):
     def __init__(self, to: Cloud, of: Callable[..., Any] | None = None) -> None:
         if not isinstance(to, Cloud) or to.x.size != len(to):
             raise ModelError(f"to must be an fc.Cloud of one number for each point, not {to!r}")
-        self.points, self.weights, self.of = to.x.ravel(), to.weights, self._function(of)
+        self.points = to.x.ravel()
+        self.weights = to.weights
+        self.of = self._function(of)
 
     def build(self, planner: TermPlanner) -> Slot:
         inputs = _inputs(planner, one_column(planner, self.of, "of"), self.points.size)
-        slot, to = planner.reserve(()), planner.zeros(2, self.points.size)
-        to[0], to[1] = self.points, self.weights
+        slot = planner.reserve(())
+        to = planner.zeros(2, self.points.size)
+        to[0] = self.points
+        to[1] = self.weights
         planner.schedule(_WassersteinPass, _run_wasserstein, to=to, target=slot.offset, **inputs)
         return slot

@@ -38,23 +38,30 @@ class TermPlanner:
     """
 
     def __init__(self, particles: Particles, params: Bundle, example: Example) -> None:
-        self.particles, self._params, self.example = particles, params, example
+        self.particles = particles
+        self._params = params
+        self.example = example
         self.measure: dict[str, Slot] = {}
         self.bound: list[Bound] = []  # the functions of all the terms
         self.label = ""  # of the term being built, for messages
         self.shared: dict[Any, Any] = {}  # work that several terms can use, by a key of theirs
-        self.values = self.local_rows = self.scratch_rows = self.point_size = 0
+        self.values = 0  # the size of `scope.values`
+        self.local_rows = 0  # of `particles.local`
+        self.scratch_rows = 0  # of each worker
+        self.point_size = 0  # of each worker's `point`
         self.work_per_particle = 1.0  # in plain particle-steps, for choosing the threads
-        self._fused = SumsBuilder(particles)
+        self._fused = SumsBuilder(particles)  # summed in the same sweep as the move
         self._passes: list[Callable[[], None]] = []
         self._probes: list[Callable[[Particles], None]] = []
-        self._doubles = particles.n * (2 * particles.components + 1)
+        self._doubles = particles.n * (2 * particles.components + 1)  # memory so far
 
     def add_measure(self, terms: Mapping[str, Term]) -> None:
+        """Add the model's own terms. Later functions can read each as ``m.name``."""
         for name, term in terms.items():
             self.measure[name] = self.add_term(f"measure[{name!r}]", term)
 
     def add_term(self, label: str, term: Term) -> Slot:
+        """Add a term, and say where its value will be. ``label`` names it in messages."""
         self.label = label
         return term.build(self)
 
@@ -64,6 +71,7 @@ class TermPlanner:
         return Stage(sums=self._fused.finish(), passes=self._passes, probes=self._probes)
 
     def sums_whole_state(self) -> bool:
+        """Whether the sweep's own sums read every component of x."""
         return self._fused.reads_whole_state()
 
     def bind(
@@ -89,7 +97,7 @@ class TermPlanner:
         return Bundle.of({name: slot for name, slot in self.measure.items() if not slot.varies})
 
     def once(self, key: Any, make: Callable[[], T]) -> T:
-        """Work that several terms can use: the first to ask for it makes it."""
+        """OrderWorkspace that several terms can use: the first to ask for it makes it."""
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]
@@ -114,15 +122,18 @@ class TermPlanner:
 
     def reserve(self, shape: Shape) -> Slot:
         """Room for one value for the whole cloud."""
-        self.values += math.prod(shape)
-        return Slot("values", shape, self.values - math.prod(shape))
+        slot = Slot("values", shape, self.values)
+        self.values += slot.size
+        return slot
 
     def reserve_local(self, shape: Shape) -> Slot:
         """Room for a value for each particle."""
-        self.local_rows += math.prod(shape)
-        return Slot("local", shape, self.local_rows - math.prod(shape))
+        slot = Slot("local", shape, self.local_rows)
+        self.local_rows += slot.size
+        return slot
 
     def need_scratch(self, rows: int) -> None:
+        """Ask that each worker have at least so many rows of scratch, which all passes share."""
         self.scratch_rows = max(self.scratch_rows, rows)
 
     @contextlib.contextmanager

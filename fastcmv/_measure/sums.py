@@ -28,6 +28,13 @@ from fastcmv._numba.threads import chunk_range, parallel_for
 
 
 class Sums(Struct):
+    """The moments that one sweep over the tiles computes.
+
+    A *variable* is one number for each particle: a component of x, or a result of a function. A
+    *summary* holds the peak log-weight, the sums of the weights and of their squares, each
+    variable's mean and spread, and then the centred product of each pair.
+    """
+
     weighted: bool
     loops: list[TileLoop]
     loop_rows: Integers1  # the first row of scratch that each fills
@@ -42,14 +49,15 @@ class SumsBuilder:
     """Collects the moments that one pass computes. Each variable is summed only once."""
 
     def __init__(self, particles: Particles, weighted: bool = True) -> None:
-        self._particles, self._weighted = particles, weighted
-        self._rows: dict[Bound, int] = {}
+        self._particles = particles
+        self._weighted = weighted
+        self._rows: dict[Bound, int] = {}  # each function's first row of scratch
         self._loops: list[TileLoop | None] = []
         self._loop_rows: list[int] = []
-        self._new: list[Bound] = []
-        self._variables: dict[int, int] = {}
-        self._moments: list[tuple[int, int]] = []
-        self._products: list[tuple[tuple[int, int], int]] = []
+        self._new: list[Bound] = []  # functions that are in no loop yet
+        self._variables: dict[int, int] = {}  # their numbers, by source
+        self._moments: list[tuple[int, int]] = []  # as in `Sums.targets`
+        self._products: list[tuple[tuple[int, int], int]] = []  # a pair, and its target
         self.scratch_rows = 0
 
     def variables(self, function: Bound | None) -> list[int]:
@@ -59,18 +67,23 @@ class SumsBuilder:
             self._rows[function] = self.scratch_rows
             self._new.append(function)
             self.scratch_rows += function.size
-        first, count = (0, d) if function is None else (d + self._rows[function], function.size)
-        found = self._variables
-        return [found.setdefault(row, len(found)) for row in range(first, first + count)]
+        if function is None:
+            sources = range(d)
+        else:
+            first = d + self._rows[function]
+            sources = range(first, first + function.size)
+        return [self._variables.setdefault(source, len(self._variables)) for source in sources]
 
     def add(self, moment: tuple[int, ...], target: int) -> None:
         """The mean of one variable, or the covariance of two."""
         if min(moment) == max(moment):
-            self._moments.append((FIRST + 2 * moment[0] + len(moment) - 1, target))
+            mean_at = FIRST + 2 * moment[0]  # the variance follows it in the summary
+            self._moments.append((mean_at if len(moment) == 1 else mean_at + 1, target))
         else:
             self._products.append(((min(moment), max(moment)), target))
 
     def reads_whole_state(self) -> bool:
+        """Whether every component of x is a variable."""
         return all(row in self._variables for row in range(self._particles.components))
 
     def finish(self) -> Sums:
@@ -101,25 +114,37 @@ def _pairs(pairs: list[tuple[int, int]]) -> np.ndarray:
 
 @viewing
 def _row(worker: Worker, source: int) -> Floats:
+    """The values of a variable on the worker's tile."""
     x = worker.x
     return x[source] if source < len(x) else worker.scratch[source - len(x)]
 
 
 @kernel
 def sum_tile(sums: Sums, particles: Particles, worker: Worker) -> None:
-    summary, weights = sums.tiles[worker.tile], worker.z[0, : worker.lanes]
+    """Write the summary of the worker's tile into its row of ``sums.tiles``.
+
+    Reads the tile's states and log-weights. Overwrites the worker's scratch, and its first row of
+    ``z``, which holds the weights relative to the tile's largest.
+    """
+    summary = sums.tiles[worker.tile]
+    weights = worker.z[0, : worker.lanes]
     if particles.equal or not sums.weighted:
         fill(weights, 1.0)
-        peak, total, squares = 0.0, float(weights.size), float(weights.size)
+        peak = 0.0
+        total = float(weights.size)
+        squares = float(weights.size)
     else:
         peak = peak_of(worker.log_weights)
         exponentiate(weights, worker.log_weights, peak)
         total, squares = total_and_squares(weights)
-    summary[PEAK], summary[TOTAL], summary[SQUARES] = peak, total, squares
+    summary[PEAK] = peak
+    summary[TOTAL] = total
+    summary[SQUARES] = squares
 
     for i in range(len(sums.loops)):
         sums.loops[i](worker, worker.scratch[sums.loop_rows[i] :])
-    heavy, sources = heavy_particle(weights), sums.sources
+    heavy = heavy_particle(weights)
+    sources = sums.sources
     for i in range(sources.size):
         values = _row(worker, sources[i])
         mean, spread = mean_and_spread(weights, total, values, values[heavy])
@@ -128,9 +153,11 @@ def sum_tile(sums: Sums, particles: Particles, worker: Worker) -> None:
             for lane in range(weights.size):
                 values[lane] = values[lane] if weights[lane] else 0.0
             mean, spread = mean_and_spread(weights, total, values, values[heavy])
-        summary[FIRST + 2 * i], summary[FIRST + 2 * i + 1] = mean, spread
+        summary[FIRST + 2 * i] = mean
+        summary[FIRST + 2 * i + 1] = spread
     for i in range(len(sums.pairs)):
-        a, b = sums.pairs[i, 0], sums.pairs[i, 1]
+        a = sums.pairs[i, 0]
+        b = sums.pairs[i, 1]
         summary[FIRST + 2 * sources.size + i] = centred_product(
             weights,
             _row(worker, sources[a]),
@@ -142,8 +169,13 @@ def sum_tile(sums: Sums, particles: Particles, worker: Worker) -> None:
 
 @kernel
 def merge(sums: Sums, particles: Particles) -> None:
-    """Add up the tiles, and hand each term its value."""
-    summary, values, targets = sums.summary, particles.scope.values, sums.targets
+    """Merge the tiles' summaries in order, and write each moment into the scope's values.
+
+    Weighted sums also set the cloud's ``log_total`` and ``ess``.
+    """
+    summary = sums.summary
+    values = particles.scope.values
+    targets = sums.targets
     merge_summaries(sums.tiles, sums.sources.size, sums.pairs, summary)
     for i in range(len(targets)):
         values[targets[i, 1]] = summary[targets[i, 0]]
@@ -153,7 +185,7 @@ def merge(sums: Sums, particles: Particles) -> None:
 
 
 class SumsPass(Pass):
-    """Sums that cannot ride along with the move."""
+    """Sums in a sweep of their own: they are unweighted, or read terms that must come first."""
 
     sums: Sums
 
@@ -161,7 +193,8 @@ class SumsPass(Pass):
 @kernel
 def _sum_tiles(part: int, parts: int, task: SumsPass) -> None:
     particles = task.particles
-    worker, (start, stop) = particles.workers[part], chunk_range(part, parts, len(particles.x))
+    worker = particles.workers[part]
+    start, stop = chunk_range(part, parts, len(particles.x))
     for tile in range(start, stop):
         select_tile(worker, particles, tile)
         sum_tile(task.sums, particles, worker)

@@ -1,13 +1,16 @@
-"""What every measure term has in common."""
+"""What every measure term has in common: its base class, its pass, and its check for NaN."""
 
 import abc
+import math
 from typing import TYPE_CHECKING, Any
 
 from fastcmv._compiler.frame import Slot
 from fastcmv._compiler.function import UserFunction
-from fastcmv._errors import ModelError
-from fastcmv._measure.particles import Particles
-from fastcmv._numba.arrays import Integers1
+from fastcmv._errors import FilterError, ModelError
+from fastcmv._kernels.rows import all_finite
+from fastcmv._measure.particles import Particles, Worker
+from fastcmv._numba.arrays import Floats, Integers, Integers1
+from fastcmv._numba.jit import kernel
 from fastcmv._numba.structs import Struct
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ class Term(abc.ABC):
         """Arrange for the term to be computed, and say where its value will be."""
 
     def _function(self, given: Any, allowed: tuple[str, ...] = TERM_ARGUMENTS) -> Any:
+        """Wrap an optional function that may name the ``allowed`` arguments. None stands for x."""
         if given is None:
             return None
         return UserFunction(f"the function of {type(self).__name__}", given, allowed)
@@ -40,11 +44,42 @@ class Term(abc.ABC):
 
 
 class Pass(Struct):
-    """Work on the whole cloud that follows a sweep, in the order of the terms.
+    """Work on the whole cloud, done in the order of the terms once every tile has been moved.
 
     A per-particle term also has a procedure ``probe(task, others)``, which gives its value to the
-    particles of another cloud.
+    particles of another cloud, such as the true state of a simulation.
     """
 
     particles: Particles
     label: Integers1  # the characters of the term's name, for messages
+
+
+class NotFinite(FilterError):
+    """A term's function gave NaN or an infinity. Compiled code raises it with a pass's label."""
+
+    def __init__(self, label: Integers | str) -> None:
+        if not isinstance(label, str):
+            name = "".join(map(chr, label))
+            label = f"{name} turned NaN or infinite. Check the domain of its function"
+        super().__init__(label)
+
+
+@kernel(allocates=True)
+def raise_not_finite(label: Integers) -> None:
+    raise NotFinite(label)
+
+
+@kernel
+def require_finite(rows: Floats, worker: Worker, label: Integers) -> None:
+    """Check the live lanes of ``rows``, which are a function's results for the worker's tile.
+
+    NaN or an infinity is an error, unless its particle has no weight: then it is replaced by 0.
+    """
+    for i in range(len(rows)):
+        row = rows[i, : worker.lanes]
+        if not all_finite(row):
+            for lane in range(row.size):
+                if not math.isfinite(row[lane]):
+                    if worker.log_weights[lane] > -math.inf:
+                        raise_not_finite(label)
+                    row[lane] = 0.0

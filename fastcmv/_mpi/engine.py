@@ -8,12 +8,10 @@ from typing import Any
 from fastcmv._engine.engine import Engine
 from fastcmv._engine.run import Run
 from fastcmv._errors import ModelError
-from fastcmv._measure.binned.bandwidth import RulePass
-from fastcmv._measure.binned.convolving import Binning, ConvolutionPass
-from fastcmv._measure.binned.grid import MOST_EXACT
 from fastcmv._measure.columns import Columns, Weights
-from fastcmv._measure.conditional import ConditionalMean, RegressionPass
-from fastcmv._measure.convolution import Convolution
+from fastcmv._measure.conditional import ConditionalMean, RegressionPass, RulePass
+from fastcmv._measure.convolution import Binning, Convolution, ConvolutionPass
+from fastcmv._measure.grid import MOST_EXACT
 from fastcmv._measure.moments import Covariance, Mean, Variance
 from fastcmv._measure.order import Quantile, QuantilePass
 from fastcmv._measure.particles import Particles

@@ -5,17 +5,17 @@ import numpy as np
 from fastcmv._kernels.order.masses import TOTAL_MASS, mass_of, mass_per_weight
 from fastcmv._kernels.order.quantiles import ROUNDING, end_of_support
 from fastcmv._kernels.weights import ordered_bits
-from fastcmv._measure.binned.bandwidth import RulePass, silverman, sums_about
 from fastcmv._measure.columns import Columns, Weights
+from fastcmv._measure.conditional import RulePass, set_bandwidth, sums_about
 from fastcmv._measure.order import QuantilePass
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.jit import kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
 
-DIGIT = 11
+DIGIT = 11  # bits found in a round: more would take fewer rounds, but larger messages
 SHIFTS = (53, 42, 31, 20, 9, 0)  # the last digit overlaps the one before it
-_CHUNK = 4096
+_CHUNK = 4096  # particles that stay in the cache while each histogram reads them
 
 
 def rows_of(columns: Columns) -> Floats:
@@ -35,11 +35,16 @@ def _tally(
     shift: int,
     masses: Integers,
 ) -> None:
-    """For each of ``lows``, the mass in each of the stretches of 2^shift floats from there on."""
+    """Add this part's particles to its histograms, ``masses[part]``: one for each of ``lows``.
+
+    ``words`` are the values' bits. In their order as integers, a histogram's bins are consecutive
+    stretches of 2^shift floats from its low on.
+    """
     start, stop = chunk_range(part, parts, words.size)
     for first in range(start, stop, _CHUNK):
         for k in range(lows.size):
-            bins, low = masses[part, k], lows[k] >> shift
+            bins = masses[part, k]
+            low = lows[k] >> shift
             for i in range(first, min(first + _CHUNK, stop)):
                 digit = np.uint64((ordered_bits(words[np.uint64(i)]) >> shift) - low)
                 if digit < np.uint64(2**DIGIT):
@@ -54,7 +59,9 @@ def _tally_all(
 
 
 def pooled_quantiles(ranks: Ranks, values: Floats, weights: Weights, levels: Floats) -> Floats:
-    unequal, found = weights.values[: 0 if weights.equal else None], np.empty(levels.size)
+    """The quantiles of all the ranks' ``values``. Levels 0 and 1 are the ends of the support."""
+    unequal = weights.values[: 0 if weights.equal else None]
+    found = np.empty(levels.size)
     inner = (levels > 0) & (levels < 1)
     if inner.any():
         found[inner] = _select(ranks, values.view(np.int64), unequal, weights, levels[inner])
@@ -68,10 +75,16 @@ def pooled_quantiles(ranks: Ranks, values: Floats, weights: Weights, levels: Flo
 def _select(
     ranks: Ranks, words: Integers, unequal: Floats, weights: Weights, levels: Floats
 ) -> Floats:
-    n, threads = weights.particles.whole, weights.particles.threads
+    """Radix selection: each round finds the next digit of every quantile.
+
+    Masses are integers, so their sum does not depend on how the cloud is split among the ranks.
+    """
+    n = weights.particles.whole
+    threads = weights.particles.threads
     factor = mass_per_weight(float(n)) if weights.equal else TOTAL_MASS
     slack = ROUNDING + 2 * n / TOTAL_MASS  # as in one process
-    lows, each = np.full(levels.size, -(2**63)), np.arange(levels.size)
+    lows = np.full(levels.size, -(2**63))
+    each = np.arange(levels.size)
     for shift in SHIFTS:
         distinct, which = np.unique(lows, return_inverse=True)
         masses = np.zeros((threads, distinct.size, 2**DIGIT), np.int64)
@@ -87,7 +100,8 @@ def _select(
 
 class PooledQuantiles:
     def __init__(self, ranks: Ranks, task: QuantilePass) -> None:
-        self._ranks, self._task = ranks, task
+        self._ranks = ranks
+        self._task = task
 
     def __call__(self) -> None:
         task = self._task
@@ -98,10 +112,12 @@ class PooledQuantiles:
 
 class PooledBandwidth:
     def __init__(self, ranks: Ranks, task: RulePass) -> None:
-        self._ranks, self._task = ranks, task
+        self._ranks = ranks
+        self._task = task
 
     def __call__(self) -> None:
-        task, (values,) = self._task, rows_of(self._task.given)
+        task = self._task
+        (values,) = rows_of(self._task.given)
         task.quartiles[:] = pooled_quantiles(self._ranks, values, task.weights, task.levels)
         sums = self._ranks.stack(sums_about(values, task.weights.values, task.quartiles[1]))
-        silverman(task, *sums.sum(0))
+        set_bandwidth(task, *sums.sum(0))

@@ -21,7 +21,9 @@ from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
 MOST_EXACT = 256  # for so few particles, the sum over all pairs is faster than a grid
-CELL, FRACTION, SPARE = 0, 1, 3  # rows of a worker's scratch; there is a fraction for each axis
+CELL = 0
+FRACTION = 1
+SPARE = 3
 
 _SAMPLE = 256
 _FEWEST = 32  # distinct values that can set a scale; with fewer, the bulk is one point
@@ -32,7 +34,7 @@ _MARGIN = 0.04  # times log N and the sample's range: a normal cloud then seldom
 _NARROWEST = 1e-290
 
 
-class Grid(Struct):
+class BinGrid(Struct):
     """Node (i, j) is number i + side j. Outliers fall into a cell past the last node."""
 
     particles: Particles
@@ -51,12 +53,13 @@ class Grid(Struct):
     sample_order: Positions
 
 
-def new_grid(planner: TermPlanner, points: Columns, side: int, channels: int) -> Grid:
-    axes, n = len(points.values), planner.particles.n
+def new_grid(planner: TermPlanner, points: Columns, side: int, channels: int) -> BinGrid:
+    axes = len(points.values)
+    n = planner.particles.n
     nodes = side**axes
     blocks = min(max(n // (8 * nodes), 1), MAX_BLOCKS, planner.particles.tiles)
     planner.need_scratch(SPARE + 1)
-    return Grid(
+    return BinGrid(
         particles=planner.particles,
         points=points,
         weights=flat_weights(planner),
@@ -78,7 +81,7 @@ def sampled(k: int, n: int) -> int:
 
 
 @inlined
-def find_bulk(grid: Grid, axis: int) -> tuple[float, float]:
+def find_bulk(grid: BinGrid, axis: int) -> tuple[float, float]:
     values = grid.points.values[axis]
     for k in range(grid.sample.size):
         grid.sample[k] = values[sampled(k, values.size)]
@@ -86,21 +89,25 @@ def find_bulk(grid: Grid, axis: int) -> tuple[float, float]:
 
 
 @kernel
-def bulk_of_sample(grid: Grid) -> tuple[float, float]:
+def bulk_of_sample(grid: BinGrid) -> tuple[float, float]:
     """An interval around the densest part of the cloud, from the distinct values of the sample."""
     sample = grid.sample
     insertion_sort(sample, grid.sample_order)
-    count, median = 1, sample[sample.size // 2]
+    count = 1
+    median = sample[sample.size // 2]
     for k in range(1, sample.size):
         if sample[k] > sample[count - 1]:
             sample[count] = sample[k]
             count += 1
     if count < _FEWEST:
         return median, median
-    span, centre, length = math.ceil(_DENSEST * (count - 1)), sample[0], math.inf
+    span = math.ceil(_DENSEST * (count - 1))
+    centre = sample[0]
+    length = math.inf
     for k in range(count - span):
         if sample[k + span] - sample[k] < length:
-            centre, length = sample[k + span // 2], sample[k + span] - sample[k]
+            centre = sample[k + span // 2]
+            length = sample[k + span] - sample[k]
     margin = _MARGIN * math.log(grid.particles.whole) * (sample[count - 1] - sample[0])
     low = max(centre - _REACH * length, sample[0] - margin)
     high = min(centre + _REACH * length, sample[count - 1] + margin)
@@ -108,22 +115,25 @@ def bulk_of_sample(grid: Grid) -> tuple[float, float]:
 
 
 @inlined
-def cover(grid: Grid, axis: int, low: float, high: float) -> None:
-    grid.low[axis], grid.high[axis] = low, high
+def cover(grid: BinGrid, axis: int, low: float, high: float) -> None:
+    grid.low[axis] = low
+    grid.high[axis] = high
     grid.spacing[axis] = (high - low) / (grid.side - 1)
 
 
 @kernel(interleave=2)
-def locate(grid: Grid, worker: Worker) -> None:
+def locate(grid: BinGrid, worker: Worker) -> None:
     """Put each lane's cell, and how far across it the particle lies, into scratch."""
-    cells, beyond, last = worker.scratch[CELL, : worker.lanes], float(grid.nodes), grid.side - 2.0
+    cells = worker.scratch[CELL, : worker.lanes]
+    beyond = float(grid.nodes)
+    last = grid.side - 2.0
     fill(cells, 0.0)
     for axis in range(grid.low.size):
-        values, fractions = (
-            grid.points.values[axis, worker.first :],
-            worker.scratch[FRACTION + axis],
-        )
-        low, high, stride = grid.low[axis], grid.high[axis], float(grid.side if axis else 1)
+        values = grid.points.values[axis, worker.first :]
+        fractions = worker.scratch[FRACTION + axis]
+        low = grid.low[axis]
+        high = grid.high[axis]
+        stride = float(grid.side if axis else 1)
         density = 1 / grid.spacing[axis] if grid.spacing[axis] else 0.0
         for lane in range(cells.size):
             inside = (low <= values[lane]) & (values[lane] <= high)
@@ -140,18 +150,23 @@ def _node(cell: float) -> int:
 
 
 @kernel
-def _scatter(grid: Grid, worker: Worker, amounts: Floats, masses: Floats) -> None:
-    cells, across = worker.scratch[CELL, : worker.lanes], worker.scratch[FRACTION]
-    up, right = worker.scratch[FRACTION + 1], masses[1:]
+def _scatter(grid: BinGrid, worker: Worker, amounts: Floats, masses: Floats) -> None:
+    cells = worker.scratch[CELL, : worker.lanes]
+    across = worker.scratch[FRACTION]
+    up = worker.scratch[FRACTION + 1]
+    right = masses[1:]
     if grid.low.size == 1:
         for lane in range(cells.size):
-            at, part = _node(cells[lane]), amounts[lane] * across[lane]
+            at = _node(cells[lane])
+            part = amounts[lane] * across[lane]
             masses[at] += amounts[lane] - part
             right[at] += part
         return
-    above, diagonal = masses[grid.side :], right[grid.side :]
+    above = masses[grid.side :]
+    diagonal = right[grid.side :]
     for lane in range(cells.size):
-        at, upper = _node(cells[lane]), amounts[lane] * up[lane]
+        at = _node(cells[lane])
+        upper = amounts[lane] * up[lane]
         lower = amounts[lane] - upper
         masses[at] += lower * (1 - across[lane])
         right[at] += lower * across[lane]
@@ -160,16 +175,19 @@ def _scatter(grid: Grid, worker: Worker, amounts: Floats, masses: Floats) -> Non
 
 
 @kernel
-def interpolate(grid: Grid, worker: Worker, field: Floats, out: Floats) -> None:
+def interpolate(grid: BinGrid, worker: Worker, field: Floats, out: Floats) -> None:
     """The field at the lanes that `locate` has placed. It is as long as a row of ``blocks``."""
-    cells, across = worker.scratch[CELL, : worker.lanes], worker.scratch[FRACTION]
-    up, right = worker.scratch[FRACTION + 1], field[1:]
+    cells = worker.scratch[CELL, : worker.lanes]
+    across = worker.scratch[FRACTION]
+    up = worker.scratch[FRACTION + 1]
+    right = field[1:]
     if grid.low.size == 1:
         for lane in range(cells.size):
             at = _node(cells[lane])
             out[lane] = field[at] + across[lane] * (right[at] - field[at])
         return
-    above, diagonal = field[grid.side :], right[grid.side :]
+    above = field[grid.side :]
+    diagonal = right[grid.side :]
     for lane in range(cells.size):
         at = _node(cells[lane])
         lower = field[at] + across[lane] * (right[at] - field[at])
@@ -178,8 +196,10 @@ def interpolate(grid: Grid, worker: Worker, field: Floats, out: Floats) -> None:
 
 
 @kernel
-def _list_outliers(grid: Grid, worker: Worker, listed: Integers1) -> int:
-    cells, beyond, count = worker.scratch[CELL, : worker.lanes], float(grid.nodes), 0
+def _list_outliers(grid: BinGrid, worker: Worker, listed: Integers1) -> int:
+    cells = worker.scratch[CELL, : worker.lanes]
+    beyond = float(grid.nodes)
+    count = 0
     some = False
     for lane in range(cells.size):
         some |= cells[lane] == beyond
@@ -191,15 +211,18 @@ def _list_outliers(grid: Grid, worker: Worker, listed: Integers1) -> int:
 
 
 @inlined
-def _tiles_of(grid: Grid, block: int) -> tuple[int, int]:
+def _tiles_of(grid: BinGrid, block: int) -> tuple[int, int]:
     return chunk_range(block, len(grid.blocks), len(grid.particles.x))
 
 
 @kernel
-def _bin_blocks(part: int, parts: int, grid: Grid, factors: Floats2) -> None:
-    particles, worker = grid.particles, grid.particles.workers[part]
+def _bin_blocks(part: int, parts: int, grid: BinGrid, factors: Floats2) -> None:
+    particles = grid.particles
+    worker = grid.particles.workers[part]
     for block in range(*chunk_range(part, parts, len(grid.blocks))):
-        masses, (start, stop), found = grid.blocks[block], _tiles_of(grid, block), 0
+        masses = grid.blocks[block]
+        start, stop = _tiles_of(grid, block)
+        found = 0
         listed = grid.outliers[start * particles.x.shape[2] :]
         for channel in range(len(masses)):
             fill(masses[channel], 0.0)
@@ -208,7 +231,8 @@ def _bin_blocks(part: int, parts: int, grid: Grid, factors: Floats2) -> None:
             locate(grid, worker)
             found += _list_outliers(grid, worker, listed[found:])
             first = 0 if grid.weights.equal else worker.first  # equal ones then stay in the cache
-            weights, amounts = grid.weights.values[first:], worker.scratch[SPARE]
+            weights = grid.weights.values[first:]
+            amounts = worker.scratch[SPARE]
             _scatter(grid, worker, weights, masses[0])
             for channel in range(1, len(masses)):
                 values = factors[channel - 1, worker.first :]
@@ -219,7 +243,7 @@ def _bin_blocks(part: int, parts: int, grid: Grid, factors: Floats2) -> None:
 
 
 @kernel
-def bin_cloud(grid: Grid, factors: Floats2) -> None:
+def bin_cloud(grid: BinGrid, factors: Floats2) -> None:
     """Channel 0 gets the weights, and each later one the weights times a row of ``factors``."""
     parallel_for(_bin_blocks, grid.particles.threads, (grid, factors))
     count = grid.found[0]
