@@ -15,6 +15,7 @@ _METHODS = ("systematic", "stratified", "multinomial", "residual")
 
 
 def _frozen(value: Any) -> Any:
+    """An array made read-only, or anything else as it is."""
     return read_only(value) if isinstance(value, np.ndarray) else value
 
 
@@ -38,7 +39,7 @@ class Cloud:
         *,
         log_weights: ArrayLike | None = None,
     ) -> None:
-        from fastcmv.kernels import _checks as checks  # here, to keep the import short
+        from fastcmv._kernels import checks  # here, so that a run's result does not load them
 
         if weights is not None and log_weights is not None:
             raise ValueError("give weights or log_weights, not both")
@@ -95,6 +96,7 @@ class Cloud:
 
     @property
     def _unequal_weights(self) -> Floats | None:
+        """The weights as the kernels take them: None if they are equal."""
         return None if self._log_weights is None else self.weights
 
     @cached_property

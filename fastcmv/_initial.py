@@ -127,11 +127,12 @@ def _rvs(law: Any, size: int, rng: np.random.Generator) -> Any:
     # A univariate law with vectors of parameters has independent components.
     shape = (size, *np.shape(law.support()[0])) if hasattr(law, "support") else (size,)
     if hasattr(law, "pmf"):
-        # Here, so that only a discrete law loads the distance kernels.
-        from fastcmv.kernels._to_distribution import shift_of, unshifted
+        # Here, so that only a discrete law loads the kernels' checks.
+        from fastcmv._kernels.checks import split_location
 
-        if np.any(np.mod(shift := shift_of(law), 1)):
-            return unshifted(law).rvs(size=shape, random_state=rng) + shift  # rvs would truncate it
+        unshifted, location = split_location(law)
+        if np.any(np.mod(location, 1)):
+            return unshifted.rvs(size=shape, random_state=rng) + location  # rvs would truncate it
     draws = law.rvs(size=shape, random_state=rng)
     return np.stack(draws, axis=-1) if isinstance(draws, tuple) else draws  # one for each component
 

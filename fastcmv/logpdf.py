@@ -15,7 +15,8 @@ from numba import types
 from numba.extending import overload, register_jitable
 from numpy.typing import ArrayLike
 
-from fastcmv._kernels.densities.channels import INLINED, MISMATCH, summed
+from fastcmv._kernels import densities
+from fastcmv._kernels.densities import INLINED, MISMATCH, NOT_SQUARE
 from fastcmv._numba.arrays import Floats
 
 __all__ = ["binomial", "multivariate_normal", "negative_binomial", "normal", "poisson", "student_t"]
@@ -23,33 +24,29 @@ __all__ = ["binomial", "multivariate_normal", "negative_binomial", "normal", "po
 _jitable = register_jitable(**INLINED)
 
 
-def _kernel(name: str) -> Any:
-    """Imported on first use, to keep the import of the package short."""
-    from fastcmv._kernels.densities import univariate
-
-    return getattr(univariate, name)
-
-
 def _floats(value: ArrayLike) -> Floats:
     return np.ma.asarray(value, float).filled(math.nan)
 
 
 def _channels(y: ArrayLike, *parameters: ArrayLike) -> list[Floats]:
-    samples, others = np.atleast_1d(_floats(y)), [_floats(value) for value in parameters]
+    """``y`` and the parameters, each as an array with an entry for every channel."""
+    samples = np.atleast_1d(_floats(y))
+    others = [_floats(value) for value in parameters]
     if samples.ndim > 1 or any(value.shape not in ((), samples.shape) for value in others):
         raise ValueError(MISMATCH)
     return [np.full(samples.shape, value) for value in (samples, *others)]
 
 
 def _sum(name: str, arguments: tuple[ArrayLike, ...]) -> float:
-    return sum(map(_kernel(name), *_channels(*arguments)), 0.0)
+    """The sum over the channels of the density that has this name."""
+    return sum(map(getattr(densities, name), *_channels(*arguments)), 0.0)
 
 
 @overload(_sum, jit_options=INLINED, prefer_literal=True, strict=False)
 def _compiled_sum(name: Any, arguments: Any) -> Any:
     if not isinstance(name, types.StringLiteral):
         return None
-    total = summed(_kernel(name.literal_value))
+    total = densities.sum_over_channels(getattr(densities, name.literal_value))
     return lambda name, arguments: total(arguments)
 
 
@@ -87,18 +84,15 @@ def multivariate_normal(y: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> float:
     """The joint normal law of the channels that are not missing.
 
     ``cov`` is an array or a tuple of rows. Unless it is symmetric and positive definite on those
-    channels, the result is NaN.
+    channels, the result is NaN. So it is for a matrix that is singular but for rounding errors,
+    whatever the units of the channels.
     """
-    from fastcmv._kernels.densities.multivariate import NOT_SQUARE, of_any_size
-
     matrix = _floats(cov)
     if matrix.ndim != 2:
         raise ValueError(NOT_SQUARE)
-    return of_any_size(*_channels(y, mean), np.array(matrix, order="C"))
+    return densities.multivariate_normal(*_channels(y, mean), np.array(matrix, order="C"))
 
 
 @overload(multivariate_normal, jit_options=INLINED, strict=False)
 def _compiled_multivariate_normal(y: Any, mean: Any, cov: Any) -> Any:
-    from fastcmv._kernels.densities.multivariate import implementation_for
-
-    return implementation_for(y, mean, cov)
+    return densities.multivariate_normal_for(y, mean, cov)

@@ -16,7 +16,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from fastcmv._kernels import maths
-from fastcmv._kernels.maths.gamma import lgamma
 from fastcmv._numba.jit import INLINE, OPTIONS, inlined
 
 REAL = (types.Float, types.Integer, types.Boolean)
@@ -176,7 +175,7 @@ _SPECIAL = {
     "erf": lambda x: maths.erf(x * 1.0),
     "erfc": lambda x: maths.erfc(x * 1.0),
     "expit": lambda x: 1.0 / (1.0 + maths.exp(-1.0 * x)),
-    "gammaln": lambda x: lgamma(x * 1.0),
+    "gammaln": lambda x: maths.lgamma(x * 1.0),
     "ndtr": lambda x: 0.5 * maths.erfc(-math.sqrt(0.5) * x),
 }
 
@@ -214,7 +213,7 @@ def _elementwise(name: str) -> Any:
 
 _SWAPS: dict[Any, Any] = {
     original: stand_in_for(original, scalar)
-    for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: lgamma}).items()
+    for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: maths.lgamma}).items()
 } | {np.where: _where, np.clip: _clip_by_name, np.dot: product_for(np.dot)}
 _SWAPS |= {each: power_with(whole_power, _SWAPS.get(each, each)) for each in (pow, np.power)}
 

@@ -8,14 +8,14 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, overload, overload_method
 
-from fastcmv._kernels.maths.logarithm import log
-from fastcmv._kernels.maths.trigonometric import cos
+from fastcmv._kernels.maths import cos, log
 from fastcmv._kernels.random import random_words, unit_interval
 from fastcmv._numba.jit import INLINE, inlined, kernel
 from fastcmv._numba.structs import Struct, StructType, emit_struct
 
 _BY_INVERSION = 10.0  # below this mean, counting up from zero beats rejection
-_MAX_COUNT = 2.0**53
+_MAX_COUNT = 2.0**53  # up to here a float holds every whole number
+_BY_STIRLING = 1e4  # from this count on, one term of Stirling's series is closer than two lgammas
 
 
 class Draws(Struct):
@@ -25,7 +25,7 @@ class Draws(Struct):
     purpose: int
     step: int
     index: int
-    count: int
+    count: int  # of the calls of Philox so far
 
 
 @intrinsic
@@ -49,7 +49,7 @@ def uniform(rng: Draws, low: float, high: float) -> float:
 
 @inlined
 def normal(rng: Draws, loc: float, scale: float) -> float:
-    """NaN for a negative scale: raising would stop the particles' loop from vectorising."""
+    """By Box and Muller. A negative scale gives NaN: raising would stop a loop from vectorising."""
     u, v = _two_uniforms(rng)
     value = loc + scale * math.sqrt(-2.0 * log(1.0 - u)) * cos(2 * math.pi * v)
     return value if scale >= 0 else math.nan
@@ -63,10 +63,10 @@ def exponential(rng: Draws, scale: float) -> float:
 
 @kernel
 def gamma(rng: Draws, shape: float, scale: float) -> float:
-    """By Marsaglia and Tsang's rejection from a cubed normal."""
+    """By rejection from a cubed normal (Marsaglia and Tsang, 2000), in that paper's symbols."""
     if not (0 <= shape < math.inf and scale >= 0):
         raise ValueError("rng.gamma needs a finite shape >= 0 and a scale >= 0")
-    if shape < 1:
+    if shape < 1:  # Gamma(a) has the law of Gamma(a + 1) U^(1/a)
         scale *= uniform(rng, 0.0, 1.0) ** (1.0 / shape)
         shape += 1.0
     d = shape - 1.0 / 3.0
@@ -80,21 +80,24 @@ def gamma(rng: Draws, shape: float, scale: float) -> float:
 @inlined
 def _log_factorial_excess(k: float, centre: float) -> float:
     """log(k! / centre!) - (k - centre) log(centre), with no cancellation at huge counts."""
-    if min(k, centre) < 1e4:
+    if min(k, centre) < _BY_STIRLING:
         return math.lgamma(k + 1) - math.lgamma(centre + 1) - (k - centre) * math.log(centre)
     return (k + 0.5) * math.log1p((k - centre) / centre) - (k - centre) + (1 / k - 1 / centre) / 12
 
 
 @kernel
 def poisson(rng: Draws, mean: float) -> int:
-    """By inversion, or by Hörmann's transformed rejection (PTRS)."""
+    """By inversion, or by transformed rejection: PTRS, with its constants (Hörmann, 1993)."""
     if not 0 <= mean < _MAX_COUNT:
         raise ValueError("rng.poisson needs a mean from 0 to 2^53")
     if mean < _BY_INVERSION:
-        count, mass, rest = 0, math.exp(-mean), uniform(rng, 0.0, 1.0)
+        count = 0
+        mass = math.exp(-mean)
+        rest = uniform(rng, 0.0, 1.0)
         while rest >= mass > 0:
             count += 1
-            rest, mass = rest - mass, mass * mean / count
+            rest -= mass
+            mass = mass * mean / count
         return count
     b = 0.931 + 2.53 * math.sqrt(mean)
     a = -0.059 + 0.02483 * b
@@ -102,7 +105,7 @@ def poisson(rng: Draws, mean: float) -> int:
         u, v = _two_uniforms(rng)
         edge = 0.5 - abs(u - 0.5)
         k = np.floor((2 * a / edge + b) * (u - 0.5) + mean + 0.43)
-        if edge >= 0.07 and v <= 0.9277 - 3.6224 / (b - 2):
+        if edge >= 0.07 and v <= 0.9277 - 3.6224 / (b - 2):  # accepted with no logarithm
             return int(k)
         if k >= 0:
             height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
@@ -114,15 +117,19 @@ def poisson(rng: Draws, mean: float) -> int:
 
 @kernel
 def _rare_binomial(rng: Draws, n: float, p: float) -> int:
-    """For p <= 1/2: by inversion, or by Hörmann's transformed rejection (BTRS)."""
+    """For p <= 1/2: by inversion, or by BTRS, with its constants (Hörmann, 1993)."""
     odds = p / (1 - p)
     if n * p < _BY_INVERSION:
-        count, mass, rest = 0, math.exp(n * math.log1p(-p)), uniform(rng, 0.0, 1.0)
+        count = 0
+        mass = math.exp(n * math.log1p(-p))
+        rest = uniform(rng, 0.0, 1.0)
         while rest >= mass > 0 and count < n:
             count += 1
-            rest, mass = rest - mass, mass * odds * (n + 1 - count) / count
+            rest -= mass
+            mass = mass * odds * (n + 1 - count) / count
         return count
-    sd, mode = math.sqrt(n * p * (1 - p)), np.floor((n + 1) * p)
+    sd = math.sqrt(n * p * (1 - p))
+    mode = np.floor((n + 1) * p)
     b = 1.15 + 2.53 * sd
     a = -0.0873 + 0.0248 * b + 0.01 * p
     while True:
@@ -167,6 +174,8 @@ def _choose_repeat(draw: Any, size: Any, *arguments: Any) -> Any:
 
 
 def _method(name: str, implementation: Callable[..., Any]) -> None:
+    """Give `Draws` a method in compiled code."""
+
     def choose(rng: Any, *_: Any, **__: Any) -> Any:
         return implementation if rng == Draws._numba_type_ else None
 
@@ -174,6 +183,7 @@ def _method(name: str, implementation: Callable[..., Any]) -> None:
     overload_method(StructType, name, jit_options=INLINE)(choose)
 
 
+# Multiplying by 1.0 turns integer arguments into floats, so that each draw is compiled once.
 _METHODS: dict[str, Callable[..., Any]] = {
     "random": lambda rng, size=None: _repeat(uniform, size, rng, 0.0, 1.0),
     "uniform": lambda rng, low=0.0, high=1.0, size=None: _repeat(

@@ -5,9 +5,9 @@ A block's weights are relative to its own peak, so no pass waits for a global ma
 
 import numpy as np
 
-from fastcmv._kernels.maths.bits import bits, from_bits
 from fastcmv._kernels.maths.exponential import exp_weight
 from fastcmv._numba.arrays import Floats
+from fastcmv._numba.intrinsics import bits, from_bits
 from fastcmv._numba.jit import inlined, kernel
 
 LOWEST = float(np.finfo(np.float64).min)
@@ -30,6 +30,7 @@ def peak_of(log_weights: Floats) -> float:
 
 @kernel(sums=True)
 def total_and_squares(weights: Floats) -> tuple[float, float]:
+    """Σ w and Σ w²."""
     total = squares = 0.0
     for i in range(weights.size):
         total += weights[i]

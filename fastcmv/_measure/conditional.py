@@ -14,7 +14,7 @@ import numpy as np
 from fastcmv._compiler.frame import Slot
 from fastcmv._data.numbers import as_float
 from fastcmv._errors import ModelError
-from fastcmv._kernels.maths.bits import bits, clamp, where
+from fastcmv._kernels.maths import bits, clamp, where
 from fastcmv._kernels.maths.exponential import exp_weight
 from fastcmv._kernels.order.quantiles import quantiles
 from fastcmv._kernels.rows import add_scaled, fill

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fastcmv._kernels.maths.bits import where
+from fastcmv._kernels.maths import where
 from fastcmv._kernels.order.sorting import insertion_sort
 from fastcmv._kernels.order.workspace import MAX_BLOCKS, Positions
 from fastcmv._kernels.rows import add_scaled, fill

@@ -10,9 +10,8 @@ from fastcmv._cloud import Cloud
 from fastcmv._compiler.frame import Slot
 from fastcmv._data.numbers import as_floats
 from fastcmv._errors import ModelError
-from fastcmv._kernels.maths.bits import where
-from fastcmv._kernels.order.quantiles import quantiles
-from fastcmv._kernels.order.ranks import ranks
+from fastcmv._kernels.maths import where
+from fastcmv._kernels.order.quantiles import quantiles, ranks
 from fastcmv._kernels.order.wasserstein import wasserstein
 from fastcmv._kernels.order.workspace import workspace_size
 from fastcmv._kernels.rows import copy

@@ -1,27 +1,33 @@
-"""Wasserstein distances between weighted clouds on the line."""
+"""Wasserstein distances between weighted clouds: on the line, and sliced in more dimensions."""
 
 import math
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from fastcmv._kernels.order.wasserstein import wasserstein
-from fastcmv._kernels.order.wasserstein_sorted import wasserstein_sorted
-from fastcmv._kernels.order.workspace import workspace_size
-from fastcmv._numba.arrays import Floats
-from fastcmv._numba.jit import kernel
-from fastcmv.kernels._checks import (
+from fastcmv._kernels.checks import (
     LARGEST,
     InputError,
+    as_rows,
     check_sortable,
+    checked_count,
+    checked_points,
     checked_values,
     count_within,
     vector,
     weights_for,
 )
-from fastcmv.kernels._dual import dual, threaded
-from fastcmv.kernels._working_memory import working_memory
+from fastcmv._kernels.dual import dual, threaded, working_memory
+from fastcmv._kernels.order.wasserstein import wasserstein, wasserstein_sorted
+from fastcmv._kernels.order.workspace import workspace_size
+from fastcmv._kernels.weights import total_and_squares
+from fastcmv._numba.arrays import Floats
+from fastcmv._numba.jit import kernel
+from fastcmv._numba.threads import chunk_range, parallel_for
+from fastcmv.kernels._sampling import standard_normals
 
-unsorted_distance, _sorted_distance = threaded(wasserstein), threaded(wasserstein_sorted)
+_unsorted_distance = threaded(wasserstein)
+_sorted_distance = threaded(wasserstein_sorted)
 
 
 @kernel
@@ -46,6 +52,7 @@ def _cloud(values: ArrayLike, weights: ArrayLike | None, name: str, weights_name
 
 @dual
 def _infinite_distance(u_ends: int, v_ends: int) -> float:
+    """NaN if both clouds have weight at the same infinity."""
     return math.nan if u_ends & v_ends else math.inf
 
 
@@ -70,7 +77,7 @@ def wasserstein_1d(
     if u_ends or v_ends:
         return _infinite_distance(u_ends, v_ends)
     items = u.size + v.size
-    return unsorted_distance(items, u, v, u_w, v_w, working_memory(workspace_size(items)))
+    return _unsorted_distance(items, u, v, u_w, v_w, working_memory(workspace_size(items)))
 
 
 @kernel
@@ -104,3 +111,65 @@ def wasserstein_1d_sorted(
     if u_ends or v_ends:
         return _infinite_distance(u_ends, v_ends)
     return _sorted_distance(u.size + v.size, u, v, u_w, v_w)
+
+
+@kernel
+def _project_part(
+    part: int, parts: int, points: Floats, origin: Floats, direction: Floats, out: Floats
+) -> None:
+    """Write (point - origin) · direction to ``out``."""
+    start, stop = chunk_range(part, parts, out.size)
+    points = points[start:stop]
+    out = out[start:stop]
+    for i in range(out.size):
+        along = 0.0
+        for j in range(direction.size):
+            along += (points[i, j] - origin[j]) * direction[j]
+        out[i] = along
+
+
+@threaded
+@kernel
+def _project(points: Floats, origin: Floats, direction: Floats, out: Floats, threads: int) -> None:
+    parallel_for(_project_part, threads, (points, origin, direction, out))
+
+
+@dual
+def sliced_wasserstein(
+    u_values: ArrayLike,
+    v_values: ArrayLike,
+    u_weights: ArrayLike | None = None,
+    v_weights: ArrayLike | None = None,
+    n_directions: int = 100,
+    seed: int | None = 0,
+) -> float:
+    """The mean W1 between two clouds of shapes (N, d) and (M, d), projected on random directions.
+
+    The directions are uniform on the sphere, so the error falls as 1 / √n_directions. The default
+    seed is fixed, so that distances between several clouds use the same directions.
+    """
+    check_sortable(u_values, v_values)
+    u = as_rows(checked_points(u_values, "u_values"))
+    v = as_rows(checked_points(v_values, "v_values"))
+    u_w = weights_for(len(u), u_weights, "u_weights")
+    v_w = weights_for(len(v), v_weights, "v_weights")
+    d = u.shape[1]
+    count = checked_count(n_directions, "n_directions")
+    if v.shape[1] != d:
+        raise InputError("u_values has {} components but v_values has {}", d, v.shape[1])
+    if count == 0:
+        raise InputError("n_directions is {}: give at least 1", count)
+
+    directions = standard_normals(count * d, seed).reshape(count, d)
+    items = len(u) + len(v)
+    u_line = np.empty(len(u))
+    v_line = np.empty(len(v))
+    work = working_memory(workspace_size(items))
+    origin = u[u_w.argmax() if u_w.size else 0]  # within the cloud, so an offset costs no digits
+    total = 0.0
+    for direction in directions:
+        _project(u.size, u, origin, direction, u_line)
+        _project(v.size, v, origin, direction, v_line)
+        length = math.sqrt(total_and_squares(direction)[1])
+        total += _unsorted_distance(items, u_line, v_line, u_w, v_w, work) / length
+    return total / count

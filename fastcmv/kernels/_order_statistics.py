@@ -5,21 +5,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastcmv._kernels.order.quantiles import quantiles
-from fastcmv._kernels.order.ranks import ranks
-from fastcmv._kernels.order.workspace import workspace_size
-from fastcmv._numba.arrays import Floats
-from fastcmv.kernels._checks import (
+from fastcmv._kernels.checks import (
     InputError,
     check_range,
     check_sortable,
     checked_values,
     weights_for,
 )
-from fastcmv.kernels._dual import dual, floats, shaped_like, threaded
-from fastcmv.kernels._working_memory import working_memory
+from fastcmv._kernels.dual import dual, floats, shaped_like, threaded, working_memory
+from fastcmv._kernels.order.quantiles import quantiles, ranks
+from fastcmv._kernels.order.workspace import workspace_size
+from fastcmv._numba.arrays import Floats
 
-_quantiles, _ranks = threaded(quantiles), threaded(ranks)
+_quantiles = threaded(quantiles)
+_ranks = threaded(ranks)
 
 
 @dual
@@ -33,7 +32,8 @@ def weighted_quantile(values: ArrayLike, q: ArrayLike, weights: ArrayLike | None
     array([0., 5.])
     """
     check_sortable(values, None)
-    x, given = checked_values(values, "values"), floats(q, "q")
+    x = checked_values(values, "values")
+    given = floats(q, "q")
     w = weights_for(x.size, weights, "weights")
     if given.ndim > 1:
         raise InputError("q has {} dimensions: give a number or a sequence", given.ndim)
@@ -53,6 +53,7 @@ def weighted_rank(values: ArrayLike, weights: ArrayLike | None = None) -> Floats
     """
     check_sortable(values, None)
     x = checked_values(values, "values")
-    w, ranked = weights_for(x.size, weights, "weights"), np.empty(x.size)
+    w = weights_for(x.size, weights, "weights")
+    ranked = np.empty(x.size)
     _ranks(x.size, x, w, ranked, working_memory(workspace_size(x.size)))
     return ranked

@@ -1,13 +1,13 @@
 """Seeded resampling and normals."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import types
 from numpy.typing import ArrayLike
 
+from fastcmv._kernels.checks import checked_count, checked_weights
+from fastcmv._kernels.dual import compiled_form, dual, threaded, working_memory
 from fastcmv._kernels.random import Purpose, fill_normals, whole_blocks
 from fastcmv._kernels.resampling import (
     find_ancestors,
@@ -21,35 +21,17 @@ from fastcmv._kernels.seeds import Stream, settle_seed, stream_key
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.jit import kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
-from fastcmv.kernels._checks import InputError, checked_weights
-from fastcmv.kernels._dual import compiled_form, dual, threaded
-from fastcmv.kernels._working_memory import working_memory
 
 CHUNK = 2048  # normals or ancestors that are made within the L1 cache
-_NOT_A_COUNT = "{} must be an integer of 0 or more; got {!r}"
-_systematic, _stratified, _multinomial, _residual = map(
-    threaded, (systematic, stratified, multinomial, residual)
-)
 
-
-def checked_count(number: Any, name: str) -> int:
-    if not isinstance(number, numbers.Integral) or number < 0:
-        raise InputError(_NOT_A_COUNT, name, number)
-    return int(number)
-
-
-@compiled_form(checked_count)
-def _checked_count(number: Any, name: Any) -> Any:
-    def check(number: Any, name: str) -> Any:
-        if number < 0:
-            raise InputError(_NOT_A_COUNT, name, number)
-        return np.int64(number)
-
-    return check if isinstance(number, types.Integer) else None
+_systematic = threaded(systematic)
+_stratified = threaded(stratified)
+_multinomial = threaded(multinomial)
+_residual = threaded(residual)
 
 
 def _key(seed: int | None) -> int:
-    """The seed is Philox's key itself, as compiled code can do. A run's keys are hashed."""
+    """Philox's key. Unlike a run's, it is the seed itself, since compiled code has no hash."""
     seed = settle_seed(seed)
     return seed if seed < 2**63 else stream_key(seed, Stream.KERNEL)
 
@@ -84,8 +66,9 @@ def _copy(to: Floats, source: Floats, threads: int) -> None:
 
 @dual
 def _resample(method: Callable[..., None], weights: ArrayLike, seed: Any, size: Any) -> Integers:
-    given, key = checked_weights(weights, "weights"), _key(seed)
-    ends = working_memory(given.size)
+    given = checked_weights(weights, "weights")
+    key = _key(seed)
+    ends = working_memory(given.size)  # the methods work in place
     _copy(given.size, ends, given)
     if size is None:
         ancestors = np.empty(ends.size, np.int64)
@@ -128,7 +111,8 @@ def residual_resample(weights: ArrayLike, seed: int | None, size: int | None = N
 @kernel(allocates=True)
 def _normals_part(part: int, parts: int, out: Floats, key: int) -> None:
     longest = min(CHUNK, whole_blocks(out.size))
-    normals, work = np.empty(longest), np.empty(longest // 2)
+    normals = np.empty(longest)  # whole blocks, which the end of `out` may not hold
+    work = np.empty(longest // 2)
     for chunk in range(*chunk_range(part, parts, (out.size + CHUNK - 1) // CHUNK)):
         first = chunk * CHUNK
         fill_normals(normals, work, key, Purpose.MOVE.value, 0, first, 0)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastcmv._kernels.checks import LARGEST, check_range, split_location, vector, weights_for
 from fastcmv._numba.arrays import Floats
-from fastcmv.kernels._checks import LARGEST, check_range, vector, weights_for
 from fastcmv.kernels._distances import wasserstein_1d
 from fastcmv.kernels._quadrature import Curve, integrate_between, lower_tail
 
@@ -45,7 +45,7 @@ def wasserstein_to_distribution(
         if getattr(family, "name", None) == "vonmises":  # its cdf climbs by 1 with every turn
             raise ValueError("distribution is on the circle: use scipy.stats.vonmises_line")
         if hasattr(family, "xk"):  # a table of values
-            atoms = family.xk + shift_of(distribution)
+            atoms = family.xk + split_location(distribution)[1]
             return wasserstein_1d(x, atoms, w if w.size else None, family.pk)
         if _is_discrete(distribution, median):
             return _to_lattice(x, w, distribution, median)
@@ -75,23 +75,12 @@ def _is_discrete(distribution: Any, median: float) -> bool:
     return np.array_equal(around, [0.0, math.inf, 0.0]) and distribution.pmf(median) > 0
 
 
-def shift_of(distribution: Any) -> Any:
-    """The ``loc`` of a frozen discrete distribution."""
-    if not hasattr(distribution, "dist"):
-        return 0.0
-    return distribution.kwds.get("loc", (*distribution.args, 0.0)[distribution.dist.numargs])
-
-
-def unshifted(distribution: Any) -> Any:
-    """A frozen discrete distribution without its ``loc``."""
-    shapes = {name: value for name, value in distribution.kwds.items() if name != "loc"}
-    return distribution.dist(*distribution.args[: distribution.dist.numargs], **shapes)
-
-
 def _to_lattice(x: Floats, w: Floats, distribution: Any, median: float) -> float:
     """The law becomes a cloud, with each tail lumped on an end atom."""
-    if shift := shift_of(distribution):  # k + 0.1 - 0.1 need not be whole, and would have no mass
-        distribution, x, median = unshifted(distribution), x - shift, round(median - shift)
+    distribution, location = split_location(distribution)
+    if location:
+        x = x - location
+        median = round(median - location)
     law, _ = _read(distribution)
     low = median - _reach(lambda k: law.cdf(median - k), math.inf)
     high = median + _reach(lambda k: law.sf(median + k), max(x.max() - median, _LONG_TAIL))

@@ -3,7 +3,7 @@
 import math
 
 from fastcmv._engine.run import Run
-from fastcmv._kernels.maths.bits import where
+from fastcmv._kernels.maths import where
 from fastcmv._kernels.rows import copy, fill
 from fastcmv._kernels.weights import exponentiate
 from fastcmv._measure.particles import Particles, select_tile

@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import fastcmv as fc
-from fastcmv._kernels.maths.gamma import lgamma
+from fastcmv._kernels.maths import lgamma
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(70, 5))  # a whole pack, and part of another

@@ -6,7 +6,7 @@ from fastcmv._engine.coefficients import Coefficient, add_column, add_value, ass
 from fastcmv._engine.path import Path
 from fastcmv._engine.path_weights import weigh
 from fastcmv._engine.run import Run
-from fastcmv._kernels.maths.logarithm import log
+from fastcmv._kernels.maths import log
 from fastcmv._kernels.rows import add_product, add_scaled, fill
 from fastcmv._measure.particles import Worker
 from fastcmv._numba.arrays import Floats, Floats1, Floats2, Floats3

@@ -10,16 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from fastcmv._kernels.maths.angles import acos, asin, atan, atan2
-from fastcmv._kernels.maths.bits import bits, fma, from_bits, horner, where
-from fastcmv._kernels.maths.error_function import erf, erfc
-from fastcmv._kernels.maths.exponential import exp, exp2, exp_weight, expm1
-from fastcmv._kernels.maths.gamma import lgamma_positive
-from fastcmv._kernels.maths.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
-from fastcmv._kernels.maths.logarithm import log, log1p, log2, log10, logaddexp
-from fastcmv._kernels.maths.modulo import fmod, remainder
-from fastcmv._kernels.maths.powers import cbrt, hypot, pow
-from fastcmv._kernels.maths.trigonometric import cos, sin, tan
+from fastcmv._kernels.maths.arithmetic import clamp, fmod, remainder
+from fastcmv._kernels.maths.exponential import (
+    acosh,
+    asinh,
+    atanh,
+    cbrt,
+    cosh,
+    exp,
+    exp2,
+    exp_weight,
+    expm1,
+    hypot,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    pow,
+    sinh,
+    tanh,
+)
+from fastcmv._kernels.maths.special import erf, erfc, lgamma, lgamma_positive
+from fastcmv._kernels.maths.trigonometric import acos, asin, atan, atan2, cos, sin, tan
+from fastcmv._numba.intrinsics import bits, fma, from_bits, horner, multiply_add, where
 
 __all__ = [
     "BINARY",
@@ -33,6 +47,7 @@ __all__ = [
     "atanh",
     "bits",
     "cbrt",
+    "clamp",
     "cos",
     "cosh",
     "erf",
@@ -46,12 +61,14 @@ __all__ = [
     "from_bits",
     "horner",
     "hypot",
+    "lgamma",
     "lgamma_positive",
     "log",
     "log1p",
     "log2",
     "log10",
     "logaddexp",
+    "multiply_add",
     "pow",
     "remainder",
     "sin",
@@ -63,7 +80,10 @@ __all__ = [
 
 
 def _by_original(*kernels: Any) -> dict[Any, Any]:
-    """Since NumPy 2, ``np.atan`` is ``np.arctan`` and ``np.pow`` is ``np.power``, and so on."""
+    """Each kernel under the functions of its name in `math` and NumPy.
+
+    Since NumPy 2, ``np.atan`` is ``np.arctan`` and ``np.pow`` is ``np.power``, and so on.
+    """
     return {
         vars(module)[kernel.__name__]: kernel
         for kernel in kernels

@@ -4,63 +4,84 @@ import math
 
 import numpy as np
 
-from fastcmv._kernels.maths.bits import where
-from fastcmv._kernels.order.masses import Side, mass_of, piece
-from fastcmv._kernels.order.scale import Scale, fit_scale, label
-from fastcmv._kernels.order.sorting import insertion_sort
+from fastcmv._kernels.order.masses import Weighted, mass_of, slice_of
+from fastcmv._kernels.order.sorting import Scale, fit_scale, insertion_sort, label
 from fastcmv._kernels.order.workspace import Labels, Workspace
 from fastcmv._numba.arrays import Floats
+from fastcmv._numba.intrinsics import where
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
 
-MIN_SAMPLE, MAX_SAMPLE = 16, 128  # values that the scale is fitted to
-REACH = 1.4  # of the scale, beyond the sample's second most extreme values
+# The values that a scale is fitted to. More fit the tails better, but are sorted in O(n²).
+MIN_SAMPLE = 16
+MAX_SAMPLE = 128
+# How far the scale reaches past the sample's second most extreme values. A longer reach leaves
+# buckets empty, and a shorter one crowds the two at the ends.
+REACH = 1.4
 CHUNK = 1024  # values that are labelled, and then tallied while still in the L1 cache
 _GOLDEN = (math.sqrt(5) - 1) / 2  # strides by it fall in step with no period of the data
 
 
 @kernel
-def sample_scale(s: Workspace, u: Floats, v: Floats) -> Scale:
+def sample_scale(space: Workspace, u: Floats, v: Floats) -> Scale:
     """Fit a scale to the values of two clouds, of which ``v`` may be empty."""
-    if s.buckets == 1:
+    if space.buckets == 1:
         return 0.0, 1.0, 0.0, 0, 0
-    size = min(max(s.buckets // 2, MIN_SAMPLE), MAX_SAMPLE)
-    sample, items = s.keys[:size], u.size + v.size
+    size = min(max(space.buckets // 2, MIN_SAMPLE), MAX_SAMPLE)
+    sample = space.keys[:size]
     for k in range(size):
         turns = k * _GOLDEN
-        i = int((turns - int(turns)) * items)
+        i = int((turns - int(turns)) * (u.size + v.size))
         sample[k] = u[i] if i < u.size else v[i - u.size]
-    insertion_sort(sample, s.order)
+    insertion_sort(sample, space.order)
     centre = sample[size // 2]
-    low, high = centre - REACH * (centre - sample[1]), centre + REACH * (sample[size - 2] - centre)
+    low = centre - REACH * (centre - sample[1])
+    high = centre + REACH * (sample[size - 2] - centre)
     width = sample[3 * size // 4] - sample[size // 4]
-    return fit_scale(low, centre, high, width if width > 0 else high - low, s.buckets)
+    return fit_scale(low, centre, high, width if width > 0 else high - low, space.buckets)
 
 
 @inlined
-def share_of(s: Workspace, part: int, parts: int, side: int, cloud: Side) -> tuple[Side, Labels]:
-    """One part of a cloud, and its labels."""
-    start, stop = chunk_range(part, parts, cloud[0].size)
-    first = s.labels.size - cloud[0].size if side else 0
-    return piece(cloud, start, stop), s.labels[first + start : first + stop]
+def part_of(
+    space: Workspace, part: int, parts: int, side: int, cloud: Weighted
+) -> tuple[Weighted, Labels]:
+    """One of ``parts`` equal parts of a cloud, and its labels."""
+    size = cloud[0].size
+    start, stop = chunk_range(part, parts, size)
+    first = space.labels.size - size if side else 0
+    return slice_of(cloud, start, stop), space.labels[first + start : first + stop]
 
 
 @kernel
-def _tally(part: int, parts: int, s: Workspace, side: int, cloud: Side, scale: Scale) -> None:
+def _tally(
+    part: int, parts: int, space: Workspace, side: int, cloud: Weighted, scale: Scale
+) -> None:
+    """Write this part's ``labels``, and its row of each of the four tallies."""
     if part == 0:
-        s.parts = parts  # `parallel_for` may have fewer threads than were asked for
+        space.parts = parts  # `parallel_for` may have fewer threads than were asked for
     row = side * parts + part
-    counts, masses, lows, highs = s.counts[row], s.masses[row], s.lows[row], s.highs[row]
+    counts = space.counts[row]
+    masses = space.masses[row]
+    lows = space.lows[row]
+    highs = space.highs[row]
     for bucket in range(counts.size):
-        counts[bucket], masses[bucket], lows[bucket], highs[bucket] = 0, 0, math.inf, -math.inf
-    cloud, all_labels = share_of(s, part, parts, side, cloud)
+        counts[bucket] = 0
+        masses[bucket] = 0
+        lows[bucket] = math.inf
+        highs[bucket] = -math.inf
+
+    cloud, all_labels = part_of(space, part, parts, side, cloud)
     for start in range(0, all_labels.size, CHUNK):
-        values, weights, factor = piece(cloud, start, start + CHUNK)
+        values, weights, factor = slice_of(cloud, start, start + CHUNK)
         labels = all_labels[start : start + CHUNK]
         label(values, scale, labels)
         for i in range(labels.size):
-            bucket, value, mass = labels[i], values[i], mass_of(weights, factor, i)
-            low, high = lows[bucket], highs[bucket]
+            # All the loads come first, since LLVM cannot move one above a store that may alias it.
+            bucket = labels[i]
+            value = values[i]
+            mass = mass_of(weights, factor, i)
+            low = lows[bucket]
+            high = highs[bucket]
             counts[bucket] += 1
             masses[bucket] += mass
             lows[bucket] = where(low < value, low, value)
@@ -68,53 +89,71 @@ def _tally(part: int, parts: int, s: Workspace, side: int, cloud: Side, scale: S
 
 
 @kernel
-def tally(s: Workspace, side: int, cloud: Side, scale: Scale) -> None:
-    """Label a cloud's items, add it to ``low``, ``high`` and ``below``, and choose no bucket."""
-    parallel_for(_tally, s.parts, (s, side, cloud, scale))
-    low, high, below = s.low, s.high, s.below[side]
+def tally(space: Workspace, side: int, cloud: Weighted, scale: Scale) -> None:
+    """Label a cloud's items, and add them to ``low``, ``high`` and ``below``.
+
+    Side 0 must come first: it empties the buckets, and leaves none of them chosen.
+    """
+    parallel_for(_tally, space.parts, (space, side, cloud, scale))
+    low = space.low
+    high = space.high
+    below = space.below[side]
     below[0] = 0
-    for bucket in range(s.buckets):
+    for bucket in range(space.buckets):
         if side == 0:
-            low[bucket], high[bucket], s.chosen[bucket] = math.inf, -math.inf, False
+            low[bucket] = math.inf
+            high[bucket] = -math.inf
+            space.chosen[bucket] = False
         total = below[bucket]
-        for row in range(side * s.parts, (side + 1) * s.parts):
-            total += s.masses[row, bucket]
+        for row in range(side * space.parts, (side + 1) * space.parts):
+            total += space.masses[row, bucket]
             # Adding 0 drops the sign of a zero, which would depend on the order of the rows.
-            low[bucket] = min(low[bucket], s.lows[row, bucket] + 0.0)
-            high[bucket] = max(high[bucket], s.highs[row, bucket] + 0.0)
+            low[bucket] = min(low[bucket], space.lows[row, bucket] + 0.0)
+            high[bucket] = max(high[bucket], space.highs[row, bucket] + 0.0)
         below[bucket + 1] = total
 
 
 @kernel
-def make_room(s: Workspace) -> None:
-    """Give each chosen bucket its stretch, unless it holds one value only and needs no sorting."""
+def allot_places(space: Workspace) -> None:
+    """Write ``starts``, and turn the chosen buckets' ``counts`` into each thread's first place.
+
+    A bucket whose values are all equal needs no sorting, and is no longer chosen.
+    """
     place = 0
-    for bucket in range(s.buckets):
-        s.starts[bucket] = place
-        s.chosen[bucket] = s.chosen[bucket] and s.low[bucket] < s.high[bucket]
-        if s.chosen[bucket]:
-            for row in range(s.sides * s.parts):
-                count, s.counts[row, bucket] = s.counts[row, bucket], place
+    for bucket in range(space.buckets):
+        space.starts[bucket] = place
+        space.chosen[bucket] = space.chosen[bucket] and space.low[bucket] < space.high[bucket]
+        if space.chosen[bucket]:
+            for row in range(space.sides * space.parts):
+                count = space.counts[row, bucket]
+                space.counts[row, bucket] = place
                 place += count
-    s.starts[s.buckets] = place
+    space.starts[space.buckets] = place
 
 
 @kernel
-def _gather(part: int, parts: int, s: Workspace, side: int, cloud: Side) -> None:
-    (values, weights, factor), labels = share_of(s, part, parts, side, cloud)
-    chosen, places = s.chosen, s.counts[side * parts + part]
-    item_values, item_masses = s.item_values, s.item_masses
+def _gather(part: int, parts: int, space: Workspace, side: int, cloud: Weighted) -> None:
+    (values, weights, factor), labels = part_of(space, part, parts, side, cloud)
+    chosen = space.chosen
+    places = space.counts[side * parts + part]
+    item_values = space.item_values
+    item_masses = space.item_masses
     for i in range(labels.size):
         bucket = labels[i]
         if chosen[bucket]:
-            place, value, mass = places[bucket], values[i], mass_of(weights, factor, i)
+            place = places[bucket]
+            value = values[i]
+            mass = mass_of(weights, factor, i)
             places[bucket] = place + 1
             item_values[np.uint64(2 * place)] = value
             item_masses[np.uint64(2 * place + 1)] = -mass if side else mass
 
 
 @kernel
-def gather(s: Workspace, side: int, cloud: Side) -> None:
-    """Copy the items of the chosen buckets, in their order. Masses of side 1 turn negative."""
-    if s.starts[s.buckets]:
-        parallel_for(_gather, s.parts, (s, side, cloud))
+def gather(space: Workspace, side: int, cloud: Weighted) -> None:
+    """Copy the items of the chosen buckets to their places. Masses of side 1 turn negative.
+
+    A bucket's items keep the order that they have in the cloud, on any number of threads.
+    """
+    if space.starts[space.buckets]:
+        parallel_for(_gather, space.parts, (space, side, cloud))

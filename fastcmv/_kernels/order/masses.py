@@ -1,16 +1,16 @@
-"""Weights as integers that total about 2**62, whose sums are exact in any order."""
+"""Masses: weights as integers that total about 2**62, whose sums are exact in any order."""
 
 import numpy as np
 
-from fastcmv._kernels.maths.bits import bits, from_bits
 from fastcmv._numba.arrays import Floats
+from fastcmv._numba.intrinsics import bits, from_bits
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
 
-TOTAL_MASS = 2.0**62
+TOTAL_MASS = 2.0**62  # the most; the rest of an int64 is room for rounding up
 _EXPONENT = np.uint64(0x7FF << 52)
 
-Side = tuple[Floats, Floats, float]
+Weighted = tuple[Floats, Floats, float]
 """A cloud's values, its weights (empty if equal), and the mass of a unit of weight."""
 
 
@@ -27,17 +27,20 @@ def mass_per_weight(total: float) -> float:
 
 @inlined
 def mass_of(weights: Floats, factor: float, i: int) -> int:
+    """The mass of item i, where ``factor`` is the mass of a unit of weight."""
     weight = weights[np.uint64(i)] if weights.size else 1.0
     return np.int64(weight * factor + 0.5)  # type: ignore[return-value]
 
 
 @inlined
-def piece(side: Side, start: int, stop: int) -> Side:
-    return side[0][start:stop], side[1][start:stop], side[2]
+def slice_of(cloud: Weighted, start: int, stop: int) -> Weighted:
+    values, weights, factor = cloud
+    return values[start:stop], weights[start:stop], factor
 
 
 @inlined
 def add_up(partial_sums: Floats) -> float:
+    """The sum from left to right."""
     total = 0.0
     for term in partial_sums:
         total += term
@@ -46,9 +49,11 @@ def add_up(partial_sums: Floats) -> float:
 
 @kernel(sums=True)
 def _sum_blocks(part: int, parts: int, weights: Floats, partial_sums: Floats) -> None:
+    """Cut ``weights`` into as many blocks as there are ``partial_sums``, and write their sums."""
     for block in range(*chunk_range(part, parts, partial_sums.size)):
         start, stop = chunk_range(block, partial_sums.size, weights.size)
-        terms, total = weights[start:stop], 0.0
+        terms = weights[start:stop]
+        total = 0.0
         for i in range(terms.size):
             total += terms[i]
         partial_sums[block] = total
@@ -56,40 +61,8 @@ def _sum_blocks(part: int, parts: int, weights: Floats, partial_sums: Floats) ->
 
 @kernel
 def total_weight(values: Floats, weights: Floats, partial_sums: Floats, threads: int) -> float:
+    """The sum of the weights, with the same bits on any threads. ``partial_sums`` is scratch."""
     if not weights.size:
         return float(values.size)
     parallel_for(_sum_blocks, threads, (weights, partial_sums))
     return add_up(partial_sums)
-
-
-@inlined
-def weigh(values: Floats, weights: Floats, partial_sums: Floats, threads: int) -> Side:
-    return values, weights, mass_per_weight(total_weight(values, weights, partial_sums, threads))
-
-
-@inlined
-def matching_factors(
-    u: Floats, v: Floats, u_weights: Floats, v_weights: Floats, partial_sums: Floats, threads: int
-) -> tuple[float, float]:
-    """Masses per weight that give two clouds the same total, but for rounding."""
-    u_total = total_weight(u, u_weights, partial_sums, threads)
-    v_total = total_weight(v, v_weights, partial_sums, threads)
-    factor = mass_per_weight(u_total)
-    return factor, factor * u_total / v_total
-
-
-@inlined
-def difference(u_mass: int, v_mass: int, totals: tuple[int, int]) -> float:
-    """F - G, from the masses at or below a point.
-
-    It is exactly 0 beyond both ends and keeps its digits in both tails, where one far outlier
-    would multiply any rounding error.
-    """
-    u_total, v_total = totals
-    return ((u_mass - v_mass) - (u_total - v_total) * (v_mass / v_total)) * (1 / u_total)
-
-
-@inlined
-def strip(height: float, left: float, right: float) -> float:
-    """The area of a rectangle, which is 0 without height even if it is infinitely wide."""
-    return abs(height) * (right - left) if height != 0 else 0.0

@@ -1,25 +1,23 @@
 """The working memory of the order statistics, cut out of one flat array that the caller reuses."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from fastcmv._numba.arrays import Floats, Floats1, Floats2, Integers1, Integers2
+from fastcmv._numba.intrinsics import CARVING_SLACK, carve, struct_view
 from fastcmv._numba.jit import inlined, kernel
-from fastcmv._numba.structs import WORD, Struct, borrow_array
+from fastcmv._numba.structs import Struct
 
 ITEMS_PER_BUCKET = 768  # on average: the fullest are then sorted in about the L1 cache
-MIN_ITEMS_TO_BIN = 512  # fewer go into one bucket
-MIN_BUCKETS = 32
-MAX_BUCKETS = 4096  # each is a stream of writes while gathering
+MIN_ITEMS_TO_BIN = 512  # fewer go into one bucket, since fitting a scale would cost more
+MIN_BUCKETS = 32  # fewer would rule out too little of the cloud
+MAX_BUCKETS = 4096  # each is a stream of writes while gathering, and more overflow the cache
 CELLS_PER_ITEM = 2  # within a bucket: most items are then alone in their cell
 MAX_CELLS = 32768  # labels have 16 bits
-ITEMS_PER_BLOCK = 4096
-MAX_BLOCKS = 64  # and so the most threads that one call uses
+ITEMS_PER_BLOCK = 4096  # a smaller block is not worth a thread
+MAX_BLOCKS = 64  # and so the most threads that one call uses, each with tallies of its own
 MAX_ITEMS = 2**32 - 1  # positions have 32 bits
 TOO_MANY = "order statistics take fewer than 2**32 values: thin the cloud"
 
@@ -29,72 +27,46 @@ Positions2 = Annotated[NDArray[np.uint32], np.uint32, 2]
 
 
 class Workspace(Struct):
-    """Views of the caller's array, stored at its start. A side is one of up to two clouds."""
+    """Views of the caller's array, stored at its start.
+
+    An item is a value with its weight. A side is a cloud's number: 0, or 1 for the second of two.
+    """
 
     buckets: int
     sides: int
     parts: int  # the threads that share the work
     partial_sums: Floats1  # by block
-    labels: Labels  # each item's bucket
+    labels: Labels  # each item's bucket, those of side 0 first
 
-    # Tallies by [side * parts + part, bucket].
-    counts: Integers2  # later the place where the next item is gathered
+    # Each thread's tallies, by [side * parts + part, bucket].
+    counts: Integers2  # from `allot_places` on, the place where the next item is gathered
     masses: Integers2
     lows: Floats2
     highs: Floats2
 
     # By bucket.
-    low: Floats1  # above `high` if the bucket is empty
+    low: Floats1  # the least value, which is above `high` if the bucket is empty
     high: Floats1
     below: Integers2  # by side: the mass of all earlier buckets, and at the end the total
     chosen: Labels  # whether to gather and sort it
     sign: Floats1  # of F - G, in the Wasserstein distance
-    starts: Integers1  # among the gathered items, and at the end their number
+    starts: Integers1  # its first place among the gathered items, and at the end their number
 
     # Two views of one memory: gathered item i has its value at 2i and its mass at 2i + 1.
     item_values: Floats1
     item_masses: Integers1
 
     # For sorting. Each thread reuses one stretch, so most of it is never touched.
-    keys: Floats1
-    order: Positions
+    keys: Floats1  # a bucket's values
+    order: Positions  # each key's position in its bucket
     spare: Positions
     cell_labels: Labels
-    cells: Positions2  # by part
+    cells: Positions2  # by part: each cell's count, and later its end
 
 
-_TYPE = Workspace._numba_type_
-_HEADER_WORDS = _TYPE.words
-_PADDING = 16  # words for each field: its rounding up, and a cache line to keep threads apart
-_SLACK_WORDS = _HEADER_WORDS + _PADDING * len(_TYPE.fields)
-
-
-@intrinsic
-def _header(_: Any, work: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(work)(context, builder, arguments[0]).data
-        return builder.bitcast(data, WORD.as_pointer())
-
-    return _TYPE(work), generate
-
-
-@intrinsic
-def _cut(_: Any, space: Any, at: Any, like: Any, shape: Any) -> Any:
-    """An array of the type of ``like`` that starts at word ``at``, and the next free word."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        item = context.get_data_type(like.dtype)
-        data = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), item.as_pointer())
-        sizes = cgutils.unpack_tuple(builder, arguments[3])
-        length = WORD(context.get_abi_sizeof(item))
-        for size in sizes:
-            length = builder.mul(length, size)
-        lines = builder.add(builder.lshr(length, WORD(6)), WORD(_PADDING // 8))
-        end = builder.add(arguments[1], builder.shl(lines, WORD(3)))
-        array = borrow_array(context, builder, like, data, sizes)
-        return context.make_tuple(builder, signature.return_type, [array, end])
-
-    return types.Tuple([like, types.int64])(space, types.int64, like, shape), generate
+_as_workspace = struct_view(Workspace)
+_HEADER_WORDS = Workspace._numba_type_.words
+_SLACK_WORDS = _HEADER_WORDS + CARVING_SLACK * len(Workspace._numba_type_.fields)
 
 
 @inlined
@@ -105,7 +77,7 @@ def block_count(items: int) -> int:
 
 @inlined
 def cell_count(items: int) -> int:
-    return min(CELLS_PER_ITEM * items + 4, MAX_CELLS)
+    return min(CELLS_PER_ITEM * items + 4, MAX_CELLS)  # a scale needs at least four
 
 
 @inlined
@@ -124,8 +96,11 @@ def workspace_size(items: int) -> int:
     if items > MAX_ITEMS:
         raise ValueError(TOO_MANY)
     buckets = _bucket_count(items)
+    # A partial sum, four tallies for each of two sides, and cells of half a word.
     for_each_part = 1 + 8 * buckets + (cell_count(items) + 1) // 2
-    return _SLACK_WORDS + 7 * buckets + block_count(items) * for_each_part + (9 * items + 1) // 2
+    for_buckets = 7 * buckets
+    for_items = (9 * items + 1) // 2
+    return _SLACK_WORDS + block_count(items) * for_each_part + for_buckets + for_items
 
 
 @kernel
@@ -133,27 +108,30 @@ def lay_out(work: Floats, items: int, sides: int, threads: int) -> Workspace:
     """Cut up ``work`` for ``items`` values in all, from ``sides`` clouds."""
     if work.size < workspace_size(items):
         raise ValueError("work is shorter than workspace_size() asks")
-    s = _header(work)
-    buckets, blocks = _bucket_count(items), block_count(items)
-    s.buckets, s.sides, s.parts = buckets, sides, min(threads, blocks)
-    tallies = sides * s.parts, buckets
-    s.partial_sums, at = _cut(s, _HEADER_WORDS, s.partial_sums, (blocks,))
-    s.counts, at = _cut(s, at, s.counts, tallies)
-    s.masses, at = _cut(s, at, s.masses, tallies)
-    s.lows, at = _cut(s, at, s.lows, tallies)
-    s.highs, at = _cut(s, at, s.highs, tallies)
-    s.low, at = _cut(s, at, s.low, (buckets,))
-    s.high, at = _cut(s, at, s.high, (buckets,))
-    s.below, at = _cut(s, at, s.below, (sides, buckets + 1))
-    s.chosen, at = _cut(s, at, s.chosen, (buckets,))
-    s.sign, at = _cut(s, at, s.sign, (buckets,))
-    s.starts, at = _cut(s, at, s.starts, (buckets + 1,))
-    s.cells, at = _cut(s, at, s.cells, (s.parts, cell_count(items)))
-    s.labels, at = _cut(s, at, s.labels, (items,))
-    s.item_values, _ = _cut(s, at, s.item_values, (2 * items,))
-    s.item_masses, at = _cut(s, at, s.item_masses, (2 * items,))
-    s.keys, at = _cut(s, at, s.keys, (items,))
-    s.order, at = _cut(s, at, s.order, (items,))
-    s.spare, at = _cut(s, at, s.spare, (items,))
-    s.cell_labels, at = _cut(s, at, s.cell_labels, (items,))
-    return s
+    buckets = _bucket_count(items)
+    blocks = block_count(items)
+    space = _as_workspace(work)
+    space.buckets = buckets
+    space.sides = sides
+    space.parts = min(threads, blocks)
+    tallies = (sides * space.parts, buckets)
+    space.partial_sums, free = carve(space, _HEADER_WORDS, space.partial_sums, (blocks,))
+    space.counts, free = carve(space, free, space.counts, tallies)
+    space.masses, free = carve(space, free, space.masses, tallies)
+    space.lows, free = carve(space, free, space.lows, tallies)
+    space.highs, free = carve(space, free, space.highs, tallies)
+    space.low, free = carve(space, free, space.low, (buckets,))
+    space.high, free = carve(space, free, space.high, (buckets,))
+    space.below, free = carve(space, free, space.below, (sides, buckets + 1))
+    space.chosen, free = carve(space, free, space.chosen, (buckets,))
+    space.sign, free = carve(space, free, space.sign, (buckets,))
+    space.starts, free = carve(space, free, space.starts, (buckets + 1,))
+    space.cells, free = carve(space, free, space.cells, (space.parts, cell_count(items)))
+    space.labels, free = carve(space, free, space.labels, (items,))
+    space.item_values, _ = carve(space, free, space.item_values, (2 * items,))
+    space.item_masses, free = carve(space, free, space.item_masses, (2 * items,))
+    space.keys, free = carve(space, free, space.keys, (items,))
+    space.order, free = carve(space, free, space.order, (items,))
+    space.spare, free = carve(space, free, space.spare, (items,))
+    space.cell_labels, free = carve(space, free, space.cell_labels, (items,))
+    return space

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from fastcmv._kernels.order.quantiles import quantiles
-from fastcmv._kernels.order.ranks import ranks
-from fastcmv._kernels.order.wasserstein import wasserstein
-from fastcmv._kernels.order.wasserstein_sorted import wasserstein_sorted
+from fastcmv._kernels.order.quantiles import quantiles, ranks
+from fastcmv._kernels.order.wasserstein import wasserstein, wasserstein_sorted
 from fastcmv._kernels.order.workspace import workspace_size
 from fastcmv._numba.threads import reserve_threads
 from tests.kernels.order.twins import (

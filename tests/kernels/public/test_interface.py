@@ -158,7 +158,7 @@ def test_users_compiled_code_agrees_with_python_and_reloads_from_its_cache(tmp_p
 
 def test_importing_loads_neither_the_public_layer_nor_the_order_statistics():
     loaded = run_python("-c", "import sys, fastcmv._kernels.random; print(*sys.modules)")
-    assert "fastcmv.kernels._checks" not in loaded and "fastcmv._kernels.order" not in loaded
+    assert "fastcmv.kernels" not in loaded and "fastcmv._kernels.order" not in loaded
 
 
 @pytest.mark.parametrize("package", [fc, kernels])

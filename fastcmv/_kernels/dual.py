@@ -1,37 +1,45 @@
-"""One definition for Python and for ``@njit`` code, and the few helpers that differ by side."""
+"""Functions that are called alike from Python and from ``@njit`` code, as the public kernels are.
 
+A `dual` function has one source for both. A helper that needs two has a `compiled_form`.
+"""
+
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 from numba import types
-from numba.core.typing.templates import builtin_registry
 from numba.extending import overload
 
 from fastcmv._numba.arrays import Floats
+from fastcmv._numba.compat import attach_overload
 from fastcmv._numba.jit import OPTIONS
 from fastcmv._numba.threads import reserve_threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_MOST_KEPT = 2**24  # doubles of working memory for each Python thread: 128 MiB
+_kept = threading.local()
+
 
 def compiled_form(function: Callable[..., Any]) -> Any:
+    """Decorates a function of the arguments' types, which gives the source for compiled callers."""
     return overload(function, jit_options=OPTIONS, strict=False)
 
 
 def dual(function: Function) -> Function:
     """Leave a function as it is for Python, and let compiled code call the same source."""
     compiled_form(function)(lambda *args, **kwargs: function)
-    # ``fc.wasserstein_1d`` may be imported in the middle of a compilation, which has already read
-    # Numba's registry. So the function carries its own type.
-    registered = reversed(builtin_registry.globals)
-    vars(function)["_numba_type_"] = next(kind for key, kind in registered if key is function)
+    attach_overload(function)  # a public kernel may be imported in the middle of a compilation
     return function
 
 
 def threaded(bare_kernel: Any) -> Callable[..., Any]:
-    """``f(items, *arguments)``, which runs a kernel on a team from Python, and else serially."""
+    """Turn ``kernel(*arguments, threads)`` into ``f(items, *arguments)``.
+
+    From Python it takes the threads that so many items are worth, and from compiled code one.
+    """
 
     def run(items: int, *arguments: Any) -> Any:
         with reserve_threads(items) as threads:
@@ -59,11 +67,11 @@ def floats(data: Any, name: str) -> Floats:
         return np.where(np.ma.getmaskarray(data), np.nan, array)
     if not array.flags.aligned:
         return array.copy()
-    return array if array.flags.writeable else _unmarked(array)
+    return array if array.flags.writeable else _as_writeable(array)
 
 
-def _unmarked(array: Floats) -> Floats:
-    """Numba would compile every kernel anew for each mix of read-only arguments."""
+def _as_writeable(array: Floats) -> Floats:
+    """A view not marked read-only, or Numba would compile anew for each mix of such arguments."""
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
@@ -107,3 +115,20 @@ def _shaped_like(numbers: Any, example: Any) -> Any:
     if getattr(example, "ndim", 0):
         return lambda numbers, example: numbers
     return lambda numbers, example: numbers[0]
+
+
+def working_memory(size: int) -> Floats:
+    """Uninitialised floats, which are this thread's until it asks again.
+
+    They are kept between calls, since fresh pages cost more than the kernels that use them.
+    """
+    if size > _MOST_KEPT:
+        return np.empty(size)
+    if len(getattr(_kept, "memory", ())) < size:
+        _kept.memory = np.empty(size)
+    return _kept.memory[:size]
+
+
+@compiled_form(working_memory)
+def _working_memory(size: Any) -> Any:
+    return lambda size: np.empty(size)

@@ -1,18 +1,25 @@
-"""Checks of the public kernels' arguments, with the same errors from Python and compiled code."""
+"""Checks of the arguments of the public kernels and of `Cloud`.
+
+They give the same errors from Python and from compiled code. ``name`` is the argument's name.
+"""
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
+from numba import types
 
+from fastcmv._kernels.dual import compiled_form, dual, floats, length_if_array
 from fastcmv._kernels.order.workspace import MAX_ITEMS, TOO_MANY
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.jit import kernel
-from fastcmv.kernels._dual import dual, floats, length_if_array
 
 LARGEST = float(np.finfo(np.float64).max)
 # Weights are rescaled unless the largest lies in this range, where even squares sum safely.
-_SMALL, _LARGE = 1e-100, 1e100
+_SMALL = 1e-100
+_LARGE = 1e100
+_NOT_A_COUNT = "{} must be an integer of 0 or more; got {!r}"
 
 
 class InputError(ValueError):
@@ -24,7 +31,7 @@ class InputError(ValueError):
 
 @kernel
 def count_within(values: Floats, low: float, high: float) -> int:
-    """NaN is within no range."""
+    """How many values lie from ``low`` to ``high``. NaN is within no range."""
     count = 0
     for i in range(values.size):
         count += (values[i] >= low) & (values[i] <= high)
@@ -32,9 +39,9 @@ def count_within(values: Floats, low: float, high: float) -> int:
 
 
 @kernel
-def first_outside(values: Floats, low: float, high: float) -> int:
+def _first_outside(values: Floats, low: float, high: float) -> int:
     """The first index of a value out of range, or -1."""
-    if count_within(values, low, high) < values.size:
+    if count_within(values, low, high) < values.size:  # a count vectorises, and a search does not
         for i in range(values.size):
             if not low <= values[i] <= high:
                 return i
@@ -43,7 +50,8 @@ def first_outside(values: Floats, low: float, high: float) -> int:
 
 @kernel
 def _are_moderate(weights: Floats) -> bool:
-    valid, sizeable = 0, 0
+    """Whether the weights are all valid, and need no rescaling."""
+    valid = sizeable = 0
     for i in range(weights.size):
         valid += (weights[i] >= 0) & (weights[i] <= _LARGE)
         sizeable += weights[i] >= _SMALL
@@ -53,10 +61,11 @@ def _are_moderate(weights: Floats) -> bool:
 @kernel(allocates=True)
 def _relative_to_largest(weights: Floats) -> Floats:
     """Scaled by a power of two, which rounds nothing. A positive weight stays positive."""
-    largest, scaled = 0.0, np.empty(weights.size)
+    largest = 0.0
     for weight in weights:
         largest = max(largest, weight)
     exponent = math.frexp(largest)[1]
+    scaled = np.empty(weights.size)
     for i, weight in enumerate(weights):
         scaled[i] = max(math.ldexp(weight, -exponent), 5e-324) if weight > 0 else 0.0
     return scaled
@@ -64,8 +73,9 @@ def _relative_to_largest(weights: Floats) -> Floats:
 
 @dual
 def check_range(array: Floats, name: str, low: float, high: float, fix: str) -> None:
+    """Refuse NaN, and with the advice ``fix`` any value out of range."""
     flat = array.reshape(array.size)
-    at = first_outside(flat, low, high)
+    at = _first_outside(flat, low, high)
     if at >= 0:
         row = at // (array.size // len(array))
         if math.isnan(flat[at]):
@@ -115,6 +125,7 @@ def checked_points(data: Any, name: str) -> Floats:
 
 @dual
 def as_rows(points: Floats) -> Floats:
+    """Points of shape (N,) or (N, d), as (N, d)."""
     return points.reshape(len(points), points.size // len(points))
 
 
@@ -159,3 +170,35 @@ def checked_log_weights(data: Any, name: str) -> Floats:
     if not count_within(log_weights, -LARGEST, LARGEST):
         raise InputError("{} are all -inf, so the weights sum to zero: one must be finite", name)
     return log_weights
+
+
+def checked_count(number: Any, name: str) -> int:
+    if not isinstance(number, numbers.Integral) or number < 0:
+        raise InputError(_NOT_A_COUNT, name, number)
+    return int(number)
+
+
+@compiled_form(checked_count)
+def _checked_count(number: Any, name: Any) -> Any:
+    def check(number: Any, name: str) -> Any:
+        if number < 0:
+            raise InputError(_NOT_A_COUNT, name, number)
+        return np.int64(number)
+
+    return check if isinstance(number, types.Integer) else None
+
+
+def split_location(distribution: Any) -> tuple[Any, Any]:
+    """A discrete SciPy distribution without its ``loc``, and that ``loc``.
+
+    SciPy mishandles a ``loc`` that is not whole: ``rvs`` truncates it, and in ``pmf`` k + 0.1 - 0.1
+    need not be whole, and then has no mass.
+    """
+    if not hasattr(distribution, "dist"):  # only the frozen kind has a loc
+        return distribution, 0.0
+    family = distribution.dist
+    shapes = dict(distribution.kwds)
+    location = shapes.pop("loc", (*distribution.args, 0.0)[family.numargs])
+    if not np.any(location):
+        return distribution, 0.0
+    return family(*distribution.args[: family.numargs], **shapes), location

@@ -1,1 +1,0 @@
-"""The compiled forms of the log-densities in ``fastcmv.logpdf``."""
