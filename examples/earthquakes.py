@@ -49,7 +49,7 @@ def main(arguments=None):
     parser.add_argument("catalogue")
     parser.add_argument("--kind", choices=["domino", "mother", "latest"], default="domino")
     parser.add_argument("--last", type=int, metavar="N", help="use only the last N events")
-    parser.add_argument("--min-width", type=float, default=0.1, help="in km")
+    parser.add_argument("--min-width", type=float, help="of the aftershock kernel, in km")
     parser.add_argument("--radius", type=float, default=25, help="of the aftershock zone, in km")
     parser.add_argument("--days", type=float, default=14, help="after the largest shock")
     parser.add_argument("--save", metavar="PATH")
@@ -61,9 +61,9 @@ def main(arguments=None):
     fitted = fc.clusters.fit(model, events)
     found = fc.clusters.detect(fitted.model, events)
 
-    print(f"Log-likelihood {fitted.log_likelihood:.1f} after {fitted.evaluations} evaluations.")
+    print(f"Log-likelihood {fitted.log_likelihood:.1f} after {fitted.runs} runs.")
     for name, value in fitted.params.items():
-        print(f"  {name:12} {value:.4g}{' (at a bound)' * (name in fitted.at_bounds)}")
+        print(f"  {name:12} {value:.4g}{' (at a bound)' * (name in fitted.at_bound)}")
     report("events", found, np.full(len(events), True))
     report_aftershocks(frame, events, found, options.radius, options.days)
 

@@ -6,14 +6,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastcmv._data.containers import is_pandas
+from fastcmv._data.containers import as_pandas, is_pandas
 from fastcmv._data.dates import Calendar
 from fastcmv._data.numbers import as_floats, read_only
 from fastcmv._data.times import Times, read_t0
 from fastcmv._numba.arrays import Floats, Integers
-from fastcmv.clusters._catalogues import read_catalogue
+from fastcmv.clusters._catalogues import read_catalogue, unix_dates, unix_unit
 
-_ROWS_SHOWN = 10
+_ROWS_SHOWN = 10  # in an error
+# Zero is doubted as the start of the window if so long a wait for the first event has a smaller
+# chance than this. A larger chance would question more catalogues that do start at 0; at this one,
+# a wrong start adds at most about ten mean gaps of false silence to a long catalogue.
+_UNLIKELY_WAIT = 1e-4
+_LONGEST_WAIT = 100.0  # in longest gaps: the limit where there are too few events for that test
 
 
 class Events:
@@ -22,6 +27,7 @@ class Events:
     Args:
         times: numbers or dates. Dates are counted in ``time_unit`` from the first event.
         marks: a number, a point or a label for each event. By default all are 0.
+        time_unit: for dates. With it, numbers must be Unix times, in seconds or a finer unit.
         labels: the finite set that the marks come from; a model sees a label's position in it.
             For text the default is the sorted labels, and for a categorical its categories.
     """
@@ -34,12 +40,21 @@ class Events:
         labels: Sequence[Any] | None = None,
         time_unit: Any = None,
     ) -> None:
+        times = as_pandas(times)
+        marks = as_pandas(marks)
         empty = hasattr(times, "__len__") and getattr(times, "shape", None) != () and not len(times)
         column = Times(np.zeros(0)) if empty else Times.of(times, "times")
-        self.dates, self._calendar = None, None
+        self.dates = None
+        self._calendar = None
+        self._unix_unit = None  # of times that came as numbers since 1970
+        self._known_start: float | None = None  # of the window, if `simulate` made the events
+        if column.numbers is not None and time_unit is not None and not empty:
+            self._unix_unit = unix_unit(column.numbers)
+            column = Times(None, unix_dates(column.numbers, self._unix_unit))
         if column.numbers is None:
             self.dates = column.labels
             self._calendar = Calendar.of(self.dates[[self.dates.argmin()]], time_unit)
+            self._calendar.require_business_days(self.dates, "times")
         self.times = read_only(column.on(self._calendar, "times"))
         self.labels = _labels_of(marks) if labels is None else tuple(labels)
         if marks is None:
@@ -59,14 +74,19 @@ class Events:
         time: Any = None,
         marks: Any = None,
         labels: Sequence[Any] | None = None,
-        time_unit: Any = "1D",
+        time_unit: Any = None,
     ) -> Self:
         """Events from a catalogue, whose marks are latitude and longitude by default.
 
         ``time`` names a column and ``marks`` one or a list, in any letter case. Times may be
-        ISO 8601 text, which is UTC unless it says otherwise.
+        ISO 8601 text, which is UTC unless it says otherwise. A time of day in a column of its own
+        is added to the date; ``time=[date, time_of_day]`` names both, and ``time=[date]`` takes
+        the date alone. Dates are counted in days unless ``time_unit`` says otherwise.
         """
-        events = cls(*read_catalogue(frame, time, marks), labels=labels, time_unit=time_unit)
+        times, mark_columns = read_catalogue(frame, time, marks)
+        if time_unit is None and len(times) and Times.of(times, "times").numbers is None:
+            time_unit = "1D"
+        events = cls(times, mark_columns, labels=labels, time_unit=time_unit)
         events.geographic = marks is None
         return events
 
@@ -79,9 +99,35 @@ class Events:
     def time_of(self, moment: Any, name: str = "moment") -> float:
         """A number, a date or a date as text, on the scale of ``times``."""
         try:
-            return float(read_t0(moment, self.dates).on(self._calendar, name)[0])
+            given = read_t0(moment, self.dates)
+            time = float(given.on(self._calendar, name)[0])
         except ValueError as error:
             raise ValueError(str(error).replace("t0", name)) from None
+        if given.numbers is None or self._unix_unit is None:
+            return time
+        # The events came as Unix times, so this number may be one: take the nearer reading.
+        unix_time = self.time_of(unix_dates(time, self._unix_unit), name)
+        middle = self.times.mean()
+        return unix_time if abs(unix_time - middle) < abs(time - middle) else time
+
+    def _default_start(self) -> float:
+        """0, unless the events show that they cannot have been watched for since then."""
+        if self._known_start is not None:
+            return self._known_start
+        gaps = np.diff(np.unique(self.times))
+        if not len(gaps) or (first := self.times.min()) <= 0:
+            return 0.0
+        # Of m exponential gaps, the longest is under 1/c of another with chance Π k / (k + c).
+        # Clusters lengthen the longest gap, as they do the wait.
+        wait = first / gaps.max()
+        log_chance = -np.log1p(wait / np.arange(1, len(gaps) + 1)).sum()
+        if wait > _LONGEST_WAIT or log_chance < np.log(_UNLIKELY_WAIT):
+            raise ValueError(
+                f"give t_start, the time from which events were recorded. The first is at "
+                f"{first:.10g} and no gap is longer than {gaps.max():.3g}, so the default "
+                "of 0 would add a long silence, beside which all events look clustered"
+            )
+        return 0.0
 
     def _check_marks(self) -> None:
         shape = self.marks.shape
@@ -97,7 +143,7 @@ class Events:
             )
 
 
-class Window(NamedTuple):
+class EventWindow(NamedTuple):
     """The time observed, and the rows of its events in time order."""
 
     events: Events
@@ -107,13 +153,14 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, events: Any, t_start: Any, t_end: Any) -> Self:
+        """From the user's arguments, checked."""
         if not isinstance(events, Events):
             raise ValueError(
                 f"events must be an fc.clusters.Events, not a {type(events).__name__}; see "
                 "Events.from_dataframe"
             )
         times = events.times
-        start = 0.0 if t_start is None else events.time_of(t_start, "t_start")
+        start = events._default_start() if t_start is None else events.time_of(t_start, "t_start")
         end = float(times.max(initial=start)) if t_end is None else events.time_of(t_end, "t_end")
         if end < start:
             raise ValueError(f"t_end, {end}, is before t_start, {start}")
@@ -138,16 +185,19 @@ class Window(NamedTuple):
 
 
 def as_rows(marks: Floats) -> Floats:
+    """Marks with a row for each event, even if each is one number."""
     return marks if marks.ndim == 2 else marks[:, None]
 
 
 def name_rows(rows: Integers) -> str:
+    """These rows, as an error names them."""
     shown = ", ".join(map(str, np.sort(rows)[:_ROWS_SHOWN]))
     more = f" and {len(rows) - _ROWS_SHOWN} more" if len(rows) > _ROWS_SHOWN else ""
     return f"row{'s' * (len(rows) > 1)} {shown}{more}"
 
 
 def _labels_of(marks: Any) -> tuple[Any, ...] | None:
+    """The finite set that marks come from, or None if they are numbers."""
     if hasattr(dtype := getattr(marks, "dtype", None), "categories"):
         return tuple(dtype.categories)  # type: ignore[union-attr]
     if getattr(dtype, "kind", "O") in "fiub" or not np.iterable(marks):
@@ -160,6 +210,7 @@ def _labels_of(marks: Any) -> tuple[Any, ...] | None:
 
 
 def _positions(marks: Any, labels: tuple[Any, ...]) -> Floats:
+    """The position of each mark among the labels."""
     position = {label: float(i) for i, label in enumerate(labels)}
     if len(position) < len(labels):
         raise ValueError(f"labels must differ from each other, but are {labels}")

@@ -10,27 +10,32 @@ import numpy as np
 
 from fastcmv._data.numbers import as_floats
 from fastcmv._engine.options import whole_number
+from fastcmv._inference.fitting.parameters import Estimate, name_bounds
 from fastcmv._numba.arrays import Floats
-from fastcmv.clusters._events import Events, Window
+from fastcmv.clusters._detection import Recursion, require_anchor_model
+from fastcmv.clusters._events import Events, EventWindow
 from fastcmv.clusters._models import AnchorModel
-from fastcmv.clusters._recursion import Recursion, require_anchor_model
 
 _NEARLY_ZERO = 1e-12  # of the upper bound: a rate of exactly 0 can make the events impossible
+_ON_BOUND = 1e-9  # the distance from a bound, in the coordinates of the search, that counts as none
+# For L-BFGS-B. The step of its differences stays well above the rounding of a sum over all pairs,
+# and a long memory saves evaluations, which cost far more than the search itself.
+_SEARCH = {"eps": 1e-6, "maxcor": 30}
 
 
-@dataclasses.dataclass(frozen=True)
-class ClusterFit:
-    """The fitted ``model``. ``at_bounds`` names the parameters that a bound holds back."""
-
-    model: AnchorModel
-    log_likelihood: float
-    converged: bool
-    at_bounds: tuple[str, ...]
-    evaluations: int
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ClusterFit(Estimate[AnchorModel]):
+    """The fitted ``model``. ``params`` has all its parameters, the fixed ones too."""
 
     @property
-    def params(self) -> dict[str, Any]:
-        return dict(self.model.params)
+    def at_bounds(self) -> tuple[str, ...]:
+        """The names in ``at_bound``."""
+        return tuple(self.at_bound)
+
+    @property
+    def evaluations(self) -> int:
+        """The same as ``runs``."""
+        return self.runs
 
 
 def fit(
@@ -51,13 +56,14 @@ def fit(
     from scipy.optimize import minimize
 
     require_anchor_model(model)
-    window = Window.of(events, t_start, t_end)
-    options = {"maxiter": whole_number(max_iterations, "max_iterations"), "eps": 1e-6, "maxcor": 30}
+    window = EventWindow.of(events, t_start, t_end)
+    options = {"maxiter": whole_number(max_iterations, "max_iterations"), **_SEARCH}
     limits = _checked_bounds(model, model.bounds if bounds is None else bounds)
     low, high = np.array(list(limits.values())).T
     least = np.where(low == 0, _NEARLY_ZERO * high, low)
 
     def searched(values: Floats) -> Floats:
+        """The logarithm if the floor is positive, and else the share of the range."""
         return np.log(values, out=(values - low) / (high - low), where=low > 0)
 
     def model_at(point: Floats) -> AnchorModel:
@@ -75,10 +81,16 @@ def fit(
     )
     if not found.success:
         warnings.warn(f"fit stopped before it converged: {found.message}", RuntimeWarning, 2)
-    held = np.abs(box - found.x[:, None]).min(axis=1) < 1e-9
-    at_bounds = tuple(name for name, is_held in zip(limits, held, strict=True) if is_held)
-    likelihood = float(-found.fun * size)
-    return ClusterFit(model_at(found.x), likelihood, bool(found.success), at_bounds, found.nfev)
+    on_lower, on_upper = (np.abs(box - found.x[:, None]) < _ON_BOUND).T
+    fitted = model_at(found.x)
+    return ClusterFit(
+        params=dict(fitted.params),
+        model=fitted,
+        log_likelihood=float(-found.fun * size),
+        at_bound=name_bounds(limits, np.where(on_lower, -1, on_upper)),
+        converged=bool(found.success),
+        runs=found.nfev,
+    )
 
 
 def _checked_bounds(model: AnchorModel, bounds: Any) -> dict[str, Floats]:

@@ -10,6 +10,7 @@ from fastcmv._errors import ModelError
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 
+# The arguments that each of a model's functions may name.
 _ALLOWED = {
     "noise": ("u", "p"),
     "start": ("u", "p"),
@@ -39,16 +40,16 @@ class PointProcess:
             for name, part in parts.items()
             if part is not None
         }
-        self._holder = Model(initial=0.0, params=params)  # which checks and freezes parameters
+        self._checked = Model(initial=0.0, params=params)  # which checks and freezes parameters
 
     @property
     def params(self) -> Mapping[str, Any]:
-        return self._holder.params
+        return self._checked.params
 
     def with_params(self, /, **params: Any) -> Self:
         """A model with other values for some parameters. Nothing is compiled again."""
         other = copy.copy(self)
-        other._holder = self._holder.with_params(**params)
+        other._checked = self._checked.with_params(**params)
         return other
 
     def features(self, marks: Floats) -> Floats:
@@ -128,6 +129,8 @@ class LatestPointModel(AnchorModel):
 
 
 class _EndingModel(AnchorModel):
+    """Takes the arguments of `LatestPointModel`, and ``end``."""
+
     def __init__(self, *, end: Any, **arguments: Any) -> None:
         latest = LatestPointModel(**arguments)
         vars(self).update(vars(latest))

@@ -1,4 +1,8 @@
-"""The particle filter for an intensity of the whole cluster. A particle is a labelling."""
+"""The particle filter for an intensity of the whole cluster. A particle is a labelling.
+
+This is the filter of Crisan, Kurtz and Ortiz-Latorre, section 2.3, but each label is drawn from its
+law given the particle's past. That needs no bound on the intensity, and evens the weights.
+"""
 
 import dataclasses
 import warnings
@@ -17,13 +21,12 @@ from fastcmv._kernels.seeds import Stream, settle_seed, stream_key
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.jit import kernel
-from fastcmv.clusters._evaluation import Evaluator
-from fastcmv.clusters._events import Events, Window
+from fastcmv.clusters._evaluation import ClusterFunction, Evaluator, exposure
+from fastcmv.clusters._events import Events, EventWindow
 from fastcmv.clusters._models import ClusterModel
 from fastcmv.clusters._results import Memberships
-from fastcmv.clusters._whole_cluster import ClusterFunction, exposure
 
-_FEW = 5.0  # effective particles
+_FEW_LINEAGES = 5.0  # with fewer, the standard error of an early membership is above 0.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,28 +44,45 @@ class ParticleDetection(Memberships):
 
 @kernel
 def _draw_labels(labels: Any, event: int, chances: Floats, key: int) -> None:
+    """Write column ``event`` of ``labels``: 1 with each particle's chance, and else 0."""
     rng = new_draws()
-    rng.key, rng.purpose, rng.step = key, Purpose.MOVE.value, event
+    rng.key = key
+    rng.purpose = Purpose.MOVE.value
+    rng.step = event
     for i in range(chances.size):
-        rng.index, rng.count = i, 0
+        rng.index = i
+        rng.count = 0
         labels[i, event] = uniform(rng, 0.0, 1.0) < chances[i]
 
 
 class _Labellings:
-    def __init__(self, model: ClusterModel, window: Window, options: Options, key: int) -> None:
-        self._options, self._key, self._now = options, key, window.start
-        self._times, self._marks = window.times, window.events.marks[window.order]
-        n, size, shape = len(self._times), options.n_particles, self._marks.shape[1:]
+    """The weighted particles, each with a label for every event so far."""
+
+    def __init__(
+        self, model: ClusterModel, window: EventWindow, options: Options, key: int
+    ) -> None:
+        self._options = options
+        self._key = key
+        self._now = window.start
+        self._times = window.times
+        self._marks = window.events.marks[window.order]
+        n = len(self._times)
+        size = options.n_particles
+        shape = self._marks.shape[1:]
+        # In floats: two bytes a label, since resampling copies them, and eight vectors.
         with room_for(size * (n / 4 + 8), f"n_particles = {size} with {n} events"):
-            self.labels, self._log_weights = np.zeros((size, n), np.uint8), np.zeros(size)
+            self.labels = np.zeros((size, n), np.uint8)
+            self._log_weights = np.zeros(size)
         evaluator = Evaluator(model, shape)
         self._noise = evaluator.at_events(self._marks, window)["noise"]
         self._intensity = ClusterFunction(model, "intensity", shape)
         self._total = ClusterFunction(model, "intensity_total", shape)
         noise_total = evaluator.constants(self._marks)["noise_total"]
         self.log_likelihood = -noise_total * (window.end - window.start)
-        self.event, self.founders = 0, np.arange(size)
-        self.filtered, self.ess = np.zeros(n), np.zeros(n)
+        self.event = 0
+        self.first_ancestors = np.arange(size)
+        self.filtered = np.zeros(n)
+        self.ess = np.zeros(n)
 
     def advance(self, count: int) -> int:
         """Take up to ``count`` events, and return how many are left."""
@@ -72,6 +92,7 @@ class _Labellings:
         return len(self._times) - self.event
 
     def wait_until(self, time: float) -> None:
+        """Weigh each particle by its chance of having no cluster event until ``time``."""
         self._log_weights -= exposure(self._total, *self._history(), dt=time - self._now)
         self._now = time
 
@@ -85,21 +106,26 @@ class _Labellings:
         return weights / weights.sum()
 
     def _history(self) -> tuple[Any, Floats, Floats, float]:
+        """The first arguments of a `ClusterFunction`."""
         return self.labels, self._times[: self.event], self._marks[: self.event], self._now
 
     def _take(self, i: int) -> None:
+        """Weigh by event ``i``, resample if need be, and draw its labels."""
         self.wait_until(self._times[i])
         intensity = self._intensity(*self._history(), u=self._marks[i])
         chances = intensity / (intensity + self._noise[i])
         self._log_weights += np.log(intensity + self._noise[i])
-        weights, options = self.normalize(), self._options
-        self.filtered[i], self.ess[i] = (weights * chances).sum(), 1 / np.square(weights).sum()
+        weights = self.normalize()
+        options = self._options
+        self.filtered[i] = (weights * chances).sum()
+        self.ess[i] = 1 / np.square(weights).sum()
         if options.resample and self.ess[i] < options.ess_threshold * len(weights):
             ancestors = np.empty(len(weights), np.int64)
             METHODS[options.resample](weights, len(weights), self._key, i, 1)
             find_ancestors(weights, 0, ancestors)
             self.labels[:, :i] = self.labels[ancestors, :i]
-            self.founders, chances = self.founders[ancestors], chances[ancestors]
+            self.first_ancestors = self.first_ancestors[ancestors]
+            chances = chances[ancestors]
             self._log_weights.fill(0.0)
         _draw_labels(self.labels, i, chances, self._key)  # after resampling, so that copies differ
 
@@ -125,13 +151,14 @@ def particle_filter(
         raise ValueError(f"model must be a ClusterModel; detect is exact for {model!r:.60}")
     options = Options.checked(Model(initial=0.0), n_particles, None, resample, ess_threshold)
     check_progress(progress)
-    window, seed = Window.of(events, t_start, t_end), settle_seed(seed)
+    window = EventWindow.of(events, t_start, t_end)
+    seed = settle_seed(seed)
     state = _Labellings(model, window, options, stream_key(seed, Stream.FILTER))
     in_slices(state.advance, lambda: (state.event, len(events)), progress)
     state.wait_until(window.end)
     weights = state.normalize()
-    lineages = float(1 / np.square(np.bincount(state.founders, weights)).sum())
-    if lineages < min(_FEW, options.n_particles / 2):
+    lineages = float(1 / np.square(np.bincount(state.first_ancestors, weights)).sum())
+    if lineages < min(_FEW_LINEAGES, options.n_particles / 2):
         warnings.warn(
             f"the particles descend from about {lineages:.1f} of the first, so the membership of "
             "early events is unreliable; use more particles, or read filtered",

@@ -51,7 +51,8 @@ class Memberships:
         """The first component of each mark against time, coloured by membership."""
         events = self.events
         dated = events.dates is not None and events.dates.dtype.kind == "M"
-        times, name = events.dates if dated else events.times, "mark"
+        times = events.dates if dated else events.times
+        name = "mark"
         if events.geographic:
             name = "latitude"
         ax = self._scatter(ax, times, as_rows(events.marks)[:, 0], xlabel="time", ylabel=name)
@@ -64,7 +65,7 @@ class Memberships:
 
         ax = plt.subplots()[1] if ax is None else ax
         order = np.argsort(self.membership)  # members on top
-        size = np.clip(2e4 / max(len(order), 1), 4, 25)
+        size = np.clip(2e4 / max(len(order), 1), 4, 25)  # in points²: small where there are many
         colours = {"c": self.membership[order], "cmap": "coolwarm", "vmin": 0, "vmax": 1}
         points = ax.scatter(x[order], y[order], s=size, linewidths=0, **colours)
         ax.figure.colorbar(points, ax=ax, label="probability of being in a cluster")

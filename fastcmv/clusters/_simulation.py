@@ -13,10 +13,15 @@ from fastcmv._engine.options import whole_number
 from fastcmv._errors import ModelError
 from fastcmv._kernels.seeds import Stream, generator, settle_seed, stream_key
 from fastcmv._numba.arrays import Floats, Integers
-from fastcmv.clusters._evaluation import Evaluator, require_intensity
+from fastcmv.clusters._evaluation import (
+    NEARLY_NO_EVENTS,
+    ClusterFunction,
+    Evaluator,
+    exposure,
+    require_intensity,
+)
 from fastcmv.clusters._events import Events
 from fastcmv.clusters._models import AnchorModel, ClusterModel, PointProcess
-from fastcmv.clusters._whole_cluster import ClusterFunction, exposure
 
 Member = tuple[float, Floats, int, int]  # time, mark, label, and the parent's number among members
 
@@ -32,8 +37,12 @@ class SimulatedEvents:
 
 
 class _Simulator:
+    """Draws the members of clusters, in time order."""
+
     def __init__(self, model: Any, start: float, end: float, seed: int) -> None:
-        self._model, self._start, self._end = model, start, end
+        self._model = model
+        self._start = start
+        self._end = end
         self.rng = generator(stream_key(seed, Stream.TRUTH), 0)
         self._shared = {"rng": self.rng, "p": by_name(model.params)}
         self.shape = np.shape(model.draw("draw_noise", **self._shared))
@@ -42,6 +51,7 @@ class _Simulator:
         self.constants = self._evaluator.constants(features)
 
     def draw(self, name: str, **given: Any) -> Floats:
+        """One mark from the model's function ``name``, checked."""
         mark = as_floats(self._model.draw(name, **self._shared, **given), name).copy()
         if mark.shape != self.shape or mark.ndim > 1 or not np.isfinite(mark).all():
             raise ModelError(f"{name} must draw a finite number or point like the others: {mark}")
@@ -51,11 +61,14 @@ class _Simulator:
         """The time until ``total`` reaches an exponential draw; infinite if not by the end."""
         from scipy.optimize import brentq
 
-        level, low, high = self.rng.exponential(), 0.0, self._end - now
+        level = self.rng.exponential()
+        low = 0.0
+        high = self._end - now
         if total(high) <= level:
             return math.inf
-        if total(low) > 1e-9:
+        if total(low) > NEARLY_NO_EVENTS:
             raise ModelError(f"a total over no time must be 0, but is {total(low)}")
+        # Only the relative tolerance counts, since a wait may be of any scale.
         return float(brentq(lambda wait: total(wait) - level, low, high, xtol=1e-300, maxiter=2000))
 
     def _wait_for_follower(self, parent: Floats, born: float, now: float) -> float:
@@ -75,8 +88,13 @@ class _Simulator:
         return float(self.rng.exponential() / rate) if rate else math.inf
 
     def anchored(self) -> Iterator[Member]:
-        kind, now, count = self._model.kind, self._start, 0
-        anchor, born, parent = -1, now, np.zeros(0)
+        """The members, for a model with one anchor."""
+        kind = self._model.kind
+        now = self._start
+        count = 0
+        anchor = -1  # its number among the members, or -1 while there is none
+        born = now  # the anchor's time
+        parent = np.zeros(0)  # and its mark
         while True:
             starts = follows = math.inf
             if anchor < 0 or kind == "latest":
@@ -86,20 +104,28 @@ class _Simulator:
             if (now := min(starts, follows)) > self._end:
                 return
             if starts <= follows:
-                mark, source, ends = self.draw("draw_start"), -1, False
+                mark = self.draw("draw_start")
+                source = -1
+                ends = False
             else:
-                mark, source = self.draw("draw_follow", parent=parent[()], age=now - born), anchor
+                mark = self.draw("draw_follow", parent=parent[()], age=now - born)
+                source = anchor
                 ends = self.rng.random() < self.constants["end"]
             yield now, mark, 1 + ends, source
             if ends:
                 anchor = -1
             elif source < 0 or kind != "mother":
-                anchor, born, parent = count, now, mark
+                anchor = count
+                born = now
+                parent = mark
             count += 1
 
     def general(self) -> Iterator[Member]:
+        """The members, for an intensity of the whole cluster."""
         total = ClusterFunction(self._model, "intensity_total", self.shape)
-        times, marks, now = np.zeros(0), np.zeros((0, *self.shape)), self._start
+        times = np.zeros(0)
+        marks = np.zeros((0, *self.shape))
+        now = self._start
 
         def so_far(dt: float) -> float:
             everyone = np.ones((1, len(times)), np.uint8)
@@ -111,7 +137,8 @@ class _Simulator:
                 return
             mark = self.draw("draw_member", cluster=marks.copy(), ages=now - times)
             yield now, mark, 1, -1
-            times, marks = np.append(times, now), np.concatenate([marks, mark[None]])
+            times = np.append(times, now)
+            marks = np.concatenate([marks, mark[None]])
 
 
 def simulate(
@@ -128,15 +155,17 @@ def simulate(
     """
     if not isinstance(model, AnchorModel | ClusterModel):
         raise ValueError(f"model must be a model of fc.clusters, not a {type(model).__name__}")
-    start, end = as_float(t_start, "t_start"), as_float(t_end, "t_end")
+    start = as_float(t_start, "t_start")
+    end = as_float(t_end, "t_end")
     if not -math.inf < start <= end < math.inf:
         raise ValueError(f"t_start and t_end must be finite and in order, not {start} and {end}")
-    limit, seed = whole_number(max_events, "max_events"), settle_seed(seed)
+    limit = whole_number(max_events, "max_events")
+    seed = settle_seed(seed)
     too_many = ValueError(
         f"there are more than max_events = {limit} events; raise it or end sooner"
     )
     simulator = _Simulator(model, start, end, seed)
-    expected = min(simulator.constants["noise_total"] * (end - start), 1e18)
+    expected = min(simulator.constants["noise_total"] * (end - start), 1e18)  # NumPy's limit
     if (noise := simulator.rng.poisson(expected)) > limit:
         raise too_many
     rows: list[Member] = []
@@ -149,8 +178,9 @@ def simulate(
 
     times, marks, labels, parent = (np.array([row[k] for row in rows]) for k in range(4))
     order = np.argsort(times, kind="stable")
-    row_of = np.append(np.argsort(order), -1)
+    row_of = np.append(np.argsort(order), -1)  # the last entry keeps a parent of -1 as it is
     events = Events(times[order], marks.reshape(-1, *simulator.shape)[order])
+    events._known_start = start
     return SimulatedEvents(
         events, labels[order].astype(int), row_of[parent[order].astype(int)], seed
     )

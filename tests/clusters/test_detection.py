@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastcmv as fc
 from fastcmv.clusters import Events, LatestPointModel, detect, fit, log_likelihood, simulate
-from fastcmv.clusters._events import Window
-from fastcmv.clusters._recursion import Recursion
+from fastcmv.clusters._detection import Recursion
+from fastcmv.clusters._events import EventWindow
 from tests.clusters.twins import KINDS, enumerate_labellings, plain_recursion, ring
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -44,7 +44,7 @@ def test_leaving_out_anchors_changes_nothing(kind, noise):
     assert found.log_likelihood == pytest.approx(total, abs=1e-9)
     assert_allclose(found.membership, membership, rtol=0, atol=1e-9)
     assert_array_equal(found.labels, best)
-    recursion = Recursion(model, Window.of(events, None, None))
+    recursion = Recursion(model, EventWindow.of(events, None, None))
     recursion.log_likelihood()
     assert recursion.sums.oldest[-1] > 0 or noise > 1
 

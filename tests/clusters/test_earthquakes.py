@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import quad
 
 from fastcmv.clusters import EarthquakeModel, Events, Region, detect, distance, fit, simulate
-from fastcmv.clusters._background import Background
+from fastcmv.clusters._earthquakes import BackgroundMap
 
 FIJI = Region(-20, -18, 179, -179)
 TRUTH = {"noise_rate": 1, "start_rate": 0.5, "follow_rate": 20, "width": 10, "delay": 0.1}
@@ -54,7 +54,7 @@ def test_share_of_the_kernel_inside_the_region(region, place, width):
 
 def test_the_background_is_a_density():
     places, areas = midpoints(FIJI, 512)
-    assert Background(FIJI, places[:900], 20).density(places) @ areas == pytest.approx(1)
+    assert BackgroundMap(FIJI, places[:900], 20).density(places) @ areas == pytest.approx(1)
 
 
 def test_fit_recovers_simulated_parameters_and_ignores_the_date_line():
@@ -76,7 +76,8 @@ def test_repeated_locations_stop_at_the_floor():
     model = EarthquakeModel(events, min_width=0.5)
     found = fit(model, events)
     assert found.params["width"] == pytest.approx(0.5)
-    assert "width" in found.at_bounds
+    assert found.at_bound["width"] == "lower"
+    assert (found.at_bounds, found.evaluations) == (tuple(found.at_bound), found.runs)
     with pytest.raises(ValueError, match="below its floor"):
         fit(model, events, {"width": (0, 1)})
     with pytest.raises(ValueError, match=r"outside Region.* in row 0"):
@@ -94,3 +95,20 @@ def test_example(tmp_path, capsys, monkeypatch):
     example["main"]([f"{tmp_path}/events.txt", "--last", "80", "--save", f"{tmp_path}/map.png"])
     assert "Of 80 events" in capsys.readouterr().out
     assert (tmp_path / "map.png").stat().st_size
+
+
+def test_noise_at_rounded_places_is_no_cluster():
+    rng = np.random.default_rng(0)
+    events = Events(rng.uniform(0, 100, 150), np.round(rng.uniform(30, 30.6, (150, 2)), 1))
+    members = []
+    for min_width in (None, 0.1):
+        model = EarthquakeModel(events, smoothing=np.inf, min_width=min_width)
+        members.append(np.mean(detect(fit(model, events).model, events).labels > 0))
+    assert members[0] < 0.05 < members[1]
+
+
+def test_simulated_events_know_when_their_window_starts():
+    model = model_of_fiji()
+    events = simulate(model, 2010, t_start=2000, seed=0).events
+    expected = detect(model, events, t_start=2000).log_likelihood
+    assert detect(model, events).log_likelihood == expected

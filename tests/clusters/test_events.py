@@ -1,9 +1,12 @@
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastcmv.clusters import Events, distance
+from fastcmv.clusters._events import EventWindow
 
 FRAME = pd.DataFrame(
     {
@@ -80,3 +83,91 @@ def test_the_word_now_is_no_time_of_an_event():
     frame = pd.DataFrame({"time": ["2016-09-03", "now"], "lat": [36, 36], "lon": [-97, -97]})
     with pytest.raises(ValueError, match="'now' in row 1"):
         Events.from_dataframe(frame)
+
+
+DAYS = ["2024-03-01", "2024-03-01", "2024-03-02"]
+CLOCKS = ["01:00:00", "13:00:00", "07:00:00"]
+MOMENTS = pd.to_datetime([f"{day} {clock}" for day, clock in zip(DAYS, CLOCKS, strict=True)])
+MILLISECONDS = MOMENTS.as_unit("ms").astype("int64")
+
+
+def catalogue(columns, index=None):
+    return pd.DataFrame({**columns, "lat": [1, 2, 3], "lon": 4.0}, index=index)
+
+
+@pytest.mark.parametrize(
+    "table", [lambda frame: frame, pl.from_pandas, pa.Table.from_pandas, pd.DataFrame.to_xarray]
+)
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"time": MOMENTS.tz_localize("Asia/Tokyo")}, {}),
+        ({"Date": DAYS, "Time UTC": CLOCKS}, {}),
+        ({"DATE": MOMENTS.date, "TIME": MOMENTS.time}, {}),
+        ({"Date": DAYS, "Time": ["1:00 am", "1:00:00,0 PM", "7:00 AM"]}, {"time": "Date"}),
+        ({"Date": DAYS, "Time": ["03:30+02:30", "13:00Z", "01:00 -0600"]}, {"time": "Time"}),
+        ({"Date": MOMENTS.normalize(), "Time": MOMENTS - MOMENTS.normalize()}, {}),
+        ({"Date": DAYS, "Ora": CLOCKS}, {"time": ["date", "ora"]}),
+        ({"Date": DAYS, "Hour": [1, 13, 6], "Min": [0, 0, 59], "Sec": [0, 0, 60]}, {}),
+        ({"Year": 2024, "Month": 3, "Day": [1, 1, 2], "Hour": [1, 13, 7]}, {}),
+        ({"Year": 2024, "Month": 3, "Day": [1, 1, 2], "Time": CLOCKS}, {}),
+        ({"time": MOMENTS, "Local time": ["02:00", "02:00", "02:00"], "date": DAYS}, {}),
+        ({"time": [0, 0.5, 1.25], "date": DAYS}, {}),
+        ({"time": MILLISECONDS}, {"time_unit": "1D"}),
+        ({"time": MILLISECONDS / 1000}, {"time_unit": "1D"}),
+        ({"time": MILLISECONDS * 10**6}, {"time_unit": "1D"}),
+    ],
+)
+def test_ways_to_write_the_time(table, columns, options):
+    events = Events.from_dataframe(table(catalogue(columns)), **options)
+    assert_allclose(events.times, [0, 0.5, 1.25])
+    assert_array_equal(events.marks, [[1, 4], [2, 4], [3, 4]])
+
+
+def test_dates_in_the_index_and_the_time_of_day_in_a_column():
+    frame = catalogue({"time": CLOCKS}, index=pd.to_datetime(DAYS))
+    assert_allclose(Events.from_dataframe(frame).times, [0, 0.5, 1.25])
+    days_alone = Events.from_dataframe(catalogue({"Date": DAYS, "Time": CLOCKS}), time=["Date"])
+    assert_array_equal(days_alone.times, [0, 0, 1])
+
+
+def test_columns_of_other_libraries_keep_their_zone_and_labels():
+    events = Events(pl.Series(MOMENTS.tz_localize("Asia/Tokyo")), pa.array("bab"), time_unit="1h")
+    assert events.time_of("2024-03-01") == -1
+    assert_array_equal(events.marks, [1, 0, 1])
+
+
+def test_the_window_of_unix_times_may_be_given_in_any_form():
+    events = Events(MILLISECONDS, time_unit="1h")
+    assert [events.time_of(end) for end in (30, MILLISECONDS[2], "2024-03-02 07:00")] == [30] * 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"Date": DAYS, "Ora": CLOCKS}, {}, r"time=\['Date', 'Ora'\]"),
+        ({"Date": DAYS, "Local time": CLOCKS, "UTC time": CLOCKS}, {}, "may be in"),
+        ({"Date": DAYS, "Time": [10000, 130000, 70000]}, {}, "no time of day"),
+        ({"Date": DAYS, "Time": ["01:00", None, "07:00"]}, {}, "in row 1"),
+        ({"time": [2001.5, 2002.0, 2003.1]}, {"time_unit": "1D"}, "not clearly Unix times"),
+        ({"time": [0, 1e8, 2e8]}, {"time_unit": "1D"}, "not clearly Unix times"),
+        ({"time": [202403010100, 202403011300, 202403020700]}, {"time_unit": "1D"}, "not clearly"),
+    ],
+)
+def test_unclear_times_are_refused(columns, options, message):
+    with pytest.raises(ValueError, match=message):
+        Events.from_dataframe(catalogue(columns), **options)
+
+
+@pytest.mark.parametrize(("start", "n"), [(2000, 400), (2000, 2), (1.7e9, 30), (20, 30), (2, 400)])
+def test_a_distant_zero_needs_t_start(start, n):
+    events = Events(start + np.random.default_rng(0).uniform(0, 20, n))
+    with pytest.raises(ValueError, match="give t_start"):
+        EventWindow.of(events, None, None)
+    assert EventWindow.of(events, 0, None).start == 0
+
+
+@pytest.mark.parametrize("n", [1, 5, 30, 400])
+def test_times_that_do_start_at_zero_need_no_t_start(n):
+    for times in np.random.default_rng(0).uniform(0, 20, (200, n)):
+        assert EventWindow.of(Events(times), None, None).start == 0
