@@ -20,20 +20,14 @@ def transform(signal: Floats, twiddles: Floats) -> None:
     """The spectrum, in place and in bit-reversed order, which is all that a product needs."""
     half = signal.shape[1] // 2
     while half:
-        cos = twiddles[0, half:]
-        sin = twiddles[1, half:]
+        cos, sin = twiddles[0, half:], twiddles[1, half:]
         for start in range(0, signal.shape[1], 2 * half):
-            a = signal[0, start:]
-            b = signal[1, start:]
-            c = a[half:]
-            d = b[half:]
+            a, b = signal[0, start:], signal[1, start:]
+            c, d = a[half:], b[half:]
             for j in range(half):
-                real = a[j] - c[j]
-                imaginary = b[j] - d[j]
-                a[j] = a[j] + c[j]
-                b[j] = b[j] + d[j]
-                c[j] = real * cos[j] - imaginary * sin[j]
-                d[j] = real * sin[j] + imaginary * cos[j]
+                real, imaginary = a[j] - c[j], b[j] - d[j]
+                a[j], b[j] = a[j] + c[j], b[j] + d[j]
+                c[j], d[j] = real * cos[j] - imaginary * sin[j], real * sin[j] + imaginary * cos[j]
         half //= 2
 
 
@@ -43,24 +37,17 @@ def convolve(signal: Floats, spectrum: Floats, twiddles: Floats) -> None:
     transform(signal, twiddles)
     size = signal.shape[1]
     for j in range(size):
-        real = signal[0, j] * (1 / size)
-        imaginary = signal[1, j] * (1 / size)
+        real, imaginary = signal[0, j] * (1 / size), signal[1, j] * (1 / size)
         signal[0, j] = real * spectrum[0, j] - imaginary * spectrum[1, j]
         signal[1, j] = real * spectrum[1, j] + imaginary * spectrum[0, j]
     half = 1
     while half < size:
-        cos = twiddles[0, half:]
-        sin = twiddles[1, half:]
+        cos, sin = twiddles[0, half:], twiddles[1, half:]
         for start in range(0, size, 2 * half):
-            a = signal[0, start:]
-            b = signal[1, start:]
-            c = a[half:]
-            d = b[half:]
+            a, b = signal[0, start:], signal[1, start:]
+            c, d = a[half:], b[half:]
             for j in range(half):
-                real = c[j] * cos[j] + d[j] * sin[j]
-                imaginary = d[j] * cos[j] - c[j] * sin[j]
-                c[j] = a[j] - real
-                d[j] = b[j] - imaginary
-                a[j] = a[j] + real
-                b[j] = b[j] + imaginary
+                real, imaginary = c[j] * cos[j] + d[j] * sin[j], d[j] * cos[j] - c[j] * sin[j]
+                c[j], d[j] = a[j] - real, b[j] - imaginary
+                a[j], b[j] = a[j] + real, b[j] + imaginary
         half *= 2
