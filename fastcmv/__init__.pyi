@@ -14,13 +14,14 @@ from ._errors import (
     FilterError as FilterError,
     ModelError as ModelError,
 )
-from ._inference.checks import innovations as innovations, standard_errors as standard_errors
 from ._inference.fitting.fit import Fit as Fit, fit as fit
 from ._inference.fitting.posterior import (
     Posterior as Posterior,
     sample_posterior as sample_posterior,
 )
+from ._inference.innovations import innovations as innovations
 from ._inference.smoothing.smooth import Smoothed as Smoothed, smooth as smooth
+from ._inference.standard_errors import standard_errors as standard_errors
 from ._measure.conditional import ConditionalMean as ConditionalMean
 from ._measure.convolution import Convolution as Convolution
 from ._measure.general import Functional as Functional, Interaction as Interaction

@@ -37,6 +37,7 @@ class Frame(Struct):
     lanes: int  # how many of its columns are live
     x: Floats2
     local: Floats2  # the terms that give each particle a value
+    attached: Floats2  # what a particle carries beside its state, such as its own parameters
     z: Floats2
     previous: Floats2
     point: Floats1  # what a caller's own loop varies, such as a cell or another particle

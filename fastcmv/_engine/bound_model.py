@@ -1,20 +1,27 @@
-"""Compile a model's parts for one kind of run, and hold each to its shape. Nothing broadcasts."""
+"""A model's terms and functions, compiled for one cloud and held to their shapes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastcmv._compiler.binding import Bound, Example, bind, fills_any_length
-from fastcmv._compiler.frame import Argument, Generator, Shape, Slot
+from fastcmv._compiler.binding import Bound, bind, fills_any_length
+from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
 from fastcmv._compiler.function import UserFunction
+from fastcmv._data.clock import Clock
 from fastcmv._errors import ModelError
 from fastcmv._kernels.random import Purpose
+from fastcmv._measure.moments import Mean, Variance
+from fastcmv._measure.particles import Particles
+from fastcmv._measure.planner import TermPlanner
+from fastcmv._measure.term import Term
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 
-Part = Bound | Floats  # compiled, or constant
-_LONGEST_OUT = 256  # the most that is tried where nothing says how long `out` is
+Part = Bound | Floats  # a function, or a constant
+_MOST_CHANNELS = 256  # that are tried where nothing says how long `out` or `y` is
 _AT_SAMPLE_TIME = ("log_density", "sample")
 _GENERATORS = {
     "transition": Generator(Purpose.MOVE_RNG),
@@ -23,123 +30,231 @@ _GENERATORS = {
 }
 
 
-class Parts:
-    """``known`` holds ``x``, ``m``, ``p``, ``c`` and ``y`` as they are during a move."""
+class DataLayout(NamedTuple):
+    """All that an engine assumes of its data."""
 
-    def __init__(self, model: Model, known: Mapping[str, Any], example: Example) -> None:
-        self._model, self._known, self._example = model, known, example
-        self.state: Shape = known["x"].shape
-        self.components: int = known["x"].size
-        self.bound: list[Bound] = []  # all that have been made
+    kind: str  # "path" or "samples"
+    observed: Shape | None  # the shape of one observation; None leaves it to the model
+    inputs: Mapping[str, Shape]
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, clock: Clock) -> Self:
+        observed = () if clock.flat else (clock.n_channels,)
+        return cls(clock.kind, observed, clock.input_shapes, clock.columns)
+
+
+def flat_params(model: Model) -> Floats:
+    return np.concatenate([(), *map(np.ravel, model.params.values())])
+
+
+class BoundModel:
+    """Plans the terms when it is made, and compiles each function when it is asked for.
+
+    Args:
+        lender: a model on another cloud, whose terms this one reads in place of its own.
+        varying_params: the parameters of which each particle has its own value.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        particles: Particles,
+        data: DataLayout,
+        record: Mapping[str, Term],
+        lender: "BoundModel | None" = None,
+        varying_params: Collection[str] = (),
+    ) -> None:
+        self.model = model
+        self.particles = particles
+        self.kind = data.kind
+        self.n_attached = 0
+        self.inputs = Bundle.packed("inputs", data.inputs)
+        self.params = self._place_params(varying_params)
+        # A method would close a cycle, and the particles would outlive their filter.
+        self._example = functools.partial(_example, model, particles)
+        self._plan_terms(record, lender)
+        self._functions: list[Bound] = []
+        self.observed = self._infer_observed() if data.observed is None else data.observed
+        self.channels = math.prod(self.observed)
+
+    def attach(self, shape: Shape) -> Slot:
+        """Rows for a value that each particle carries, and hands to its children."""
+        slot = Slot("attached", shape, self.n_attached)
+        self.n_attached += slot.size
+        return slot
+
+    def _place_params(self, varying: Collection[str]) -> Bundle:
+        shapes = {name: np.shape(value) for name, value in self.model.params.items()}
+        shared = dict(zip(*Bundle.packed("params", shapes), strict=True))
+        return Bundle.of(shared | {name: self.attach(shapes[name]) for name in varying})
+
+    def _plan_terms(self, record: Mapping[str, Term], lender: "BoundModel | None") -> None:
+        terms = self.terms = TermPlanner(self.particles, self.params, self._example)
+        if lender is None:
+            terms.add_measure(self.model.measure)
+        else:
+            terms.measure = lender.terms.measure
+            terms.reserve((lender.n_measured,))
+            terms.reserve_local((lender.terms.local_rows,))
+        self.has_measure = bool(self.model.measure) and lender is None
+        self.n_measured: int = terms.values
+        self.each_step = terms.stage()
+        self.sums_whole_state = terms.sums_whole_state() and not self.each_step.passes
+
+        self.mean = terms.add_term("", Mean())
+        self.var = terms.add_term("", Variance())
+        self.records = {k: terms.add_term(f"record[{k!r}]", term) for k, term in record.items()}
+        self.each_row = terms.stage()
+        self.n_reported: int = terms.values - self.n_measured
+
+    def functions(self) -> list[Bound]:
+        """All that have been compiled, with those of the terms."""
+        return [*self.terms.bound, *self._functions]
 
     def _bind(self, name: str, out_shapes: Sequence[Shape] = ()) -> Part | None:
-        given, cells = self._model.parts.get(name), self._model.cells
-        if cells is not None and name == "sensor" and given is None:
+        given = self.model.parts.get(name)
+        if self.model.cells is not None and name == "sensor" and given is None:
             given = UserFunction(name, 0.0, ())
         if not isinstance(given, UserFunction):
             return given
-        available: dict[str, Argument] = {
-            **self._known,
+        self._functions.append(bind(given, self._arguments(name), self._example, out_shapes))
+        return self._functions[-1]
+
+    def _arguments(self, name: str) -> dict[str, Argument]:
+        """Where the part ``name`` finds each argument that it may ask for."""
+        state = self.particles.shape
+        arguments: dict[str, Argument] = {
             "t": Slot("start"),
+            "x": Slot("x", state),
+            "m": Bundle.of(self.terms.measure),
+            "p": self.params,
+            "c": self.inputs,
+            "y": Slot("sample" if name == "log_density" else "latest", self.observed),
             "dt": Slot("dt"),
-            "z": Slot("z", self.state),
-            "previous": Slot("previous", self.state),
+            "z": Slot("z", state),
+            "previous": Slot("previous", state),
         }
-        if cells is not None:
-            available["u"] = Slot("point", cells.points.shape[1:])
+        if self.model.cells is not None:
+            arguments["u"] = Slot("point", self.model.cells.points.shape[1:])
         if name in _GENERATORS:
-            available["rng"] = _GENERATORS[name]
+            arguments["rng"] = _GENERATORS[name]
         if name in _AT_SAMPLE_TIME:
-            inputs = self._known["c"]
-            now = tuple(slot._replace(field="inputs_now") for slot in inputs.slots)
-            available |= {"t": Slot("now"), "c": inputs._replace(slots=now)}
-        if name == "log_density":
-            available["y"] = self._known["y"]._replace(field="sample")
-        self.bound.append(bind(given, available, self._example, out_shapes))
-        return self.bound[-1]
+            now = tuple(slot._replace(field="inputs_now") for slot in self.inputs.slots)
+            arguments |= {"t": Slot("now"), "c": self.inputs._replace(slots=now)}
+        return arguments
 
     def _shaped(self, name: str, shapes: Sequence[Shape], wanted: str, out: Any = None) -> Any:
+        """A part that must have one of these shapes. Nothing broadcasts."""
         part = self._bind(name, out or shapes[:1])
         if part is not None and part.shape not in shapes:
             raise _wrong_shape(name, wanted, part)
         return part
 
-    def like_state(self, name: str) -> Part | None:
+    def like_state(self, name: str) -> Any:
         """The drift, ``transition`` or ``after_step``."""
-        wanted = f"shape {self.state}, that of the state"
-        return self._shaped(name, [self.state, *_vector(self.components)], wanted)
+        state = self.particles.shape
+        shapes = [state, *_vector(self.particles.components)]
+        return self._shaped(name, shapes, f"shape {state}, that of the state")
 
-    def log_density(self) -> Bound | None:
-        return self._shaped("log_density", _vector(1), "one number, shape ()")
-
-    def transition_log_density(self) -> Bound | None:
-        """Of the new state ``x``, given ``previous``."""
-        return self._shaped("transition_log_density", _vector(1), "one number, shape ()")
+    def number(self, name: str) -> Bound | None:
+        """``log_density`` or ``transition_log_density``."""
+        return self._shaped(name, _vector(1), "one number, shape ()")
 
     def diffusion(self) -> Part | None:
-        d = self.components
-        widths = [d, *range(1, _LONGEST_OUT)] if self._model.names("diffusion", "out") else []
-        part = self._bind("diffusion", [self.state, *((d, width) for width in widths)])
+        state = self.particles.shape
+        d = self.particles.components
+        widths = [d, *range(1, _MOST_CHANNELS)] if self.model.names("diffusion", "out") else []
+        part = self._bind("diffusion", [state, *((d, width) for width in widths)])
         if part is None or part.shape in _vector(d) or part.shape[:-1] == (d,):
             return part
-        wanted = f"shape {self.state} for independent noises, or ({d}, m) for a matrix"
+        wanted = f"shape {state} for independent noises, or ({d}, m) for a matrix"
         raise _wrong_shape("diffusion", wanted, part)
 
-    def sensor(self, channels: int) -> Part | None:
-        wanted = f"a number for each channel of the observations, shape {_vector(channels)[0]}"
-        return self._shaped("sensor", _vector(channels), wanted)
+    def sensor(self) -> Part | None:
+        shapes = _vector(self.channels)
+        wanted = f"a number for each channel of the observations, shape {shapes[0]}"
+        return self._shaped("sensor", shapes, wanted)
 
-    def sensor_noise(self, channels: int) -> Part | None:
+    def sensor_noise(self) -> Part:
+        k = self.channels
         part = self._bind("sensor_noise")
-        if part is None or part.shape in ((), (channels,)):
+        if part is None:
+            return np.ones(())
+        is_matrix = len(part.shape) == 2 and part.shape[1] >= part.shape[0] == k
+        if is_matrix or part.shape in ((), (k,)):
             return part
-        if len(part.shape) == 2 and part.shape[1] >= part.shape[0] == channels:
-            return part
-        wanted = f"shape (), ({channels},), or ({channels}, r) with r >= {channels}"
-        raise _wrong_shape("sensor_noise", wanted, part)
+        raise _wrong_shape("sensor_noise", f"shape (), ({k},), or ({k}, r) with r >= {k}", part)
 
     def common_diffusion(self, sources: int) -> Part | None:
-        d = self.components
+        d = self.particles.components
         shapes = [*(_vector(d * sources) if 1 in (d, sources) else ()), (d, sources)]
-        wanted = f"shape {(d, sources) if sources > 1 else self.state}: a row for each component "
-        wanted += "of the state, and a column for each channel's noise"
+        wanted = (
+            f"shape {(d, sources) if sources > 1 else self.particles.shape}: a row for each "
+            "component of the state, and a column for each channel's noise"
+        )
         return self._shaped("common_diffusion", shapes, wanted, shapes)
 
-    def on_cells(self, cells: int) -> tuple[Bound, Bound | None, Part]:
+    def on_cells(self) -> tuple[Bound, Bound | None, Part]:
         """The sensor, which may be zero, the common diffusion and the noise."""
+        k = self.channels
         sensor = self._shaped("sensor", _vector(1), "one number at the point u, shape ()")
         common = self.like_state("common_diffusion")
-        noise = self._shaped("sensor_noise", [(), (cells,)], f"shape () or ({cells},)")
-        assert common is None or isinstance(common, Bound)
+        noise = self._shaped("sensor_noise", [(), (k,)], f"shape () or ({k},)")
         return sensor, common, np.ones(()) if noise is None else noise
 
-    def sample(self, channels: int) -> Bound | None:
-        return self._shaped("sample", _vector(channels), f"shape {_vector(channels)[0]}")
+    def sample(self) -> Bound | None:
+        shapes = _vector(self.channels)
+        return self._shaped("sample", shapes, f"shape {shapes[0]}")
 
-    def observed_shape(self) -> Shape:
+    def _infer_observed(self) -> Shape:
         """The shape of one observation, as far as the model alone tells it."""
-        if self._model.cells is not None:
-            return (len(self._model.cells),)
+        try:
+            self.observed = ()
+            return self._observed_by_parts()
+        except ModelError:
+            if not any(self.model.names(part, "y") for part in ("sensor", "sample")):
+                raise
+            self.observed = (_MOST_CHANNELS,)  # it reads y as a vector
+            return self._observed_by_parts()
+        finally:
+            self._functions.clear()  # they were bound to a guess
+
+    def _observed_by_parts(self) -> Shape:
+        if self.model.cells is not None:
+            return (len(self.model.cells),)
         noise = self._bind("sensor_noise")
         if noise is not None and noise.shape:
             return noise.shape[:1]
-        lengths = range(1, _LONGEST_OUT)
+        lengths = range(1, _MOST_CHANNELS)
         for name in ("sensor", "sample"):
-            if (part := self._bind(name, [(length,) for length in lengths])) is None:
+            part = self._bind(name, [(length,) for length in lengths])
+            if part is None:
                 continue
             if len(part.shape) > 1:
                 raise _wrong_shape(name, "one number or k", part)
-            if self._model.names(name, "out") and fills_any_length(part, self._example):  # type: ignore[arg-type]
+            fills_out = isinstance(part, Bound) and self.model.names(name, "out")
+            if fills_out and fills_any_length(part, self._example):  # type: ignore[arg-type]
                 raise ModelError(f"{name} fills an out of any length; give simulate channels=")
             return part.shape
-        d = self.components
-        part = self._bind("common_diffusion", [self.state, *((d, length) for length in lengths)])
+        d = self.particles.components
+        shapes = [self.particles.shape, *((d, length) for length in lengths)]
+        part = self._bind("common_diffusion", shapes)
         return () if part is None or part.size == d else part.shape[-1:]
 
 
 def redirected(bound: Bound, **slots: Slot) -> Bound:
     """The same compiled function, with some arguments read from elsewhere."""
     return bound._replace(arguments=tuple((k, slots.get(k, v)) for k, v in bound.arguments))
+
+
+def _example(model: Model, particles: Particles, slot: Slot) -> Any:
+    """Plausible values for the one call that finds the shape of an array."""
+    if slot.field == "params":
+        return flat_params(model)[slot.offset :][: slot.size].reshape(slot.shape)
+    if slot.field in ("x", "previous"):
+        return particles.x[0, :, 0].reshape(slot.shape)
+    return 1.0 if slot.field in ("dt", "values", "attached") else 0.0
 
 
 def _vector(length: int) -> list[Shape]:

@@ -1,170 +1,173 @@
-"""Compile a model for one cloud and one kind of data, and allocate all that its steps use."""
+"""Put a run together from a bound model, its options and its plugins, and allocate its memory."""
 
-import functools
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
-from numba import types
 
 from fastcmv._compiler.binding import Bound
-from fastcmv._compiler.frame import Bundle, Scope, Shape, Slot
-from fastcmv._engine.assembly import Assembly
-from fastcmv._engine.bound_model import Parts
-from fastcmv._engine.coefficients import loop_address
-from fastcmv._engine.euler import move_tile
-from fastcmv._engine.jitter import plan_jitter
+from fastcmv._compiler.frame import Scope
+from fastcmv._compiler.loops import tile_loop
+from fastcmv._engine import euler
+from fastcmv._engine.bound_model import BoundModel, flat_params
+from fastcmv._engine.coefficients import Coefficient
+from fastcmv._engine.jitter import jitter_passes
 from fastcmv._engine.options import Options
-from fastcmv._engine.resample import resample_tiles
-from fastcmv._engine.run import Run
-from fastcmv._engine.step import step, sweep
+from fastcmv._engine.parts import Plugin, RunParts
+from fastcmv._engine.path_noise import prepare_path
+from fastcmv._engine.resample import resampler
+from fastcmv._engine.run import Motion, Path, Run
+from fastcmv._engine.step import sweep
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import room_for
-from fastcmv._kernels.resampling import METHODS
-from fastcmv._measure.moments import Mean, Variance
-from fastcmv._measure.particles import Particles, Worker
-from fastcmv._measure.planner import TermPlanner
-from fastcmv._measure.sums import Sums, merge, sum_tile
-from fastcmv._model import Model
-from fastcmv._numba.arrays import Floats, aligned_zeros
-from fastcmv._numba.structs import address_of
-
-_RUN, _WORKER = Run._numba_type_, Worker._numba_type_
-_SUMMING = Sums._numba_type_, Particles._numba_type_
-_MANY_CHANNELS = 256
-_RESAMPLER = types.float64[::1], *(types.int64,) * 4
+from fastcmv._measure.sums import merge, sum_tile
+from fastcmv._numba.arrays import Integers, aligned_zeros
 
 
-def flat_params(model: Model) -> Floats:
-    return np.concatenate([(), *map(np.ravel, model.params.values())])
+def build_run(
+    bound: BoundModel, options: Options, plugins: Iterable[Plugin]
+) -> tuple[Run, RunParts]:
+    """The run, and the parts that it was made of."""
+    model = bound.model
+    particles = bound.particles
+    parts = RunParts(bound, options)
+    if options.resample and (model.has("sensor", "log_density") or not particles.equal):
+        parts.resample = resampler(particles, options.resample)
+    if options.jitter:
+        parts.after_resampling += jitter_passes(bound.terms, options.jitter)
+    particles.scope = Scope(
+        params=flat_params(model),
+        values=aligned_zeros(bound.terms.values),
+        latest=np.zeros(bound.channels),
+        explains=True,
+    )
+    motion = _motion(parts)
+    _add_update(parts)
+    for plugin in plugins:
+        plugin(parts)
+
+    if parts.update_before_move:
+        parts.before_move.append(parts.update_before_move)
+    motion.normals = parts.normals
+    motion.coefficients = tile_loop(tuple(parts.varying), particles.tile_size, True)
+    run = Run(
+        particles=particles,
+        motion=motion,
+        path=parts.path,
+        prepare_update=parts.prepare_update,
+        sweep=sweep,
+        move=euler.transition_move if model.has("transition") else euler.euler_move,
+        update_weights=parts.update_weights,
+        finish_move=euler.apply_after_step if model.has("after_step") else None,
+        log_density=parts.loop(bound.number("log_density")),
+        sum_tile=sum_tile,
+        merge=merge,
+        resample=parts.resample,
+        each_step=bound.each_step,
+        each_row=bound.each_row,
+        has_measure=bound.has_measure,
+        n_measured=bound.n_measured,
+        sums_whole_state=bound.sums_whole_state,
+        finishes_rows_apart=parts.finishes_rows_apart,
+        least_ess=options.ess_threshold * particles.whole,
+        accumulators=_accumulators(bound),
+        **{name: tasks for name in _TASK_LISTS if (tasks := getattr(parts, name))},
+    )
+    _allocate(parts, motion)
+    return run, parts
 
 
-def _example(model: Model, particles: Particles, slot: Slot) -> Any:
-    """Plausible values for the one call that finds the shape of an array."""
-    if slot.field == "params":
-        return flat_params(model)[slot.offset :][: slot.size].reshape(slot.shape)
-    if slot.field in ("x", "previous"):
-        return particles.x[0, :, 0].reshape(slot.shape)
-    return 1.0 if slot.field in ("dt", "values") else 0.0
+_TASK_LISTS = (
+    "before_step",
+    "before_move",
+    "after_move",
+    "after_merge",
+    "at_row",
+    "after_resampling",
+    "after_step",
+)
 
 
-class Builder:
-    """Plans the terms when it is made; `run` then fits the rest of the model to the data.
+def _motion(parts: RunParts) -> Motion:
+    bound = parts.bound
+    model = bound.model
+    d = bound.particles.components
+    diffusion = bound.diffusion()
+    is_matrix = diffusion is not None and len(diffusion.shape) == 2
+    sources = diffusion.size // d if diffusion is not None and is_matrix else d
+    motion = Motion(
+        drift=parts.coefficient(bound.like_state("drift"), d),
+        diffusion=parts.coefficient(diffusion, d, sources),
+        transition=parts.coefficient(bound.like_state("transition"), d, by_particle=True),
+        transition_normals=d * model.names("transition", "z"),
+        after_step=parts.loop(bound.like_state("after_step")),
+        after_step_normals=d * model.names("after_step", "z"),
+        normals=parts.normals,
+    )
+    motion.diffusion.diagonal = not is_matrix
+    if model.names("after_step", "previous"):
+        parts.before_move.append(euler.keep_previous)
+    return motion
 
-    A cloud with a ``leader`` computes no terms, and is lent that one's.
-    """
 
-    def __init__(
-        self,
-        model: Model,
-        particles: Particles,
-        options: Options,
-        inputs: Mapping[str, Shape],
-        leader: "Builder | None" = None,
-    ) -> None:
-        self.model, self.particles, self.options = model, particles, options
-        self.inputs = Bundle.packed("inputs", inputs)
-        self.params = Bundle.packed("params", {k: np.shape(v) for k, v in model.params.items()})
-        # A method would close a cycle, and the particles would outlive their filter.
-        self._example = functools.partial(_example, model, particles)
-        self.planner = planner = TermPlanner(particles, self.params, self._example)
-        if leader is None:
-            planner.add_measure(model.measure)
-        else:
-            planner.measure = leader.planner.measure
-            planner.reserve((leader.measured,))
-            planner.reserve_local((leader.planner.local_rows,))
-        self._has_measure = bool(model.measure) and leader is None
-        self.measured: int = planner.values
-        self._each_step, self._sums_state = planner.stage(), planner.sums_whole_state()
-        self.mean, self.var = (planner.add_term("", term) for term in (Mean(), Variance()))
-        self.records = {k: planner.add_term(f"record[{k!r}]", v) for k, v in options.record.items()}
-        self._each_row, self.reported = planner.stage(), planner.values - self.measured
-        self._jitter = [plan_jitter(planner, options.jitter)] if options.jitter else []
+def _add_update(parts: RunParts) -> None:
+    """Cells and schemes are imported only by the runs that use them."""
+    bound = parts.bound
+    model = bound.model
+    scheme = parts.options.scheme
+    if scheme != "euler":
+        from fastcmv._engine import schemes
 
-    def parts(self, observed: Shape) -> Parts:
-        known = {
-            "x": Slot("x", self.particles.shape),
-            "m": Bundle.of(self.planner.measure),
-            "p": self.params,
-            "c": self.inputs,
-            "y": Slot("latest", observed),
-        }
-        return Parts(self.model, known, self._example)
+        schemes.require_assumptions(model, scheme, bound.kind)
+    if bound.kind == "samples":
+        absent = Coefficient()
+        parts.path = Path(sensor=absent, common=absent, noise=absent)
+    elif model.cells is not None:
+        from fastcmv._engine.cells import add_cells
 
-    def observed_shape(self) -> Shape:
-        """The shape of one observation, as far as the model alone tells it."""
-        try:
-            return self.parts(()).observed_shape()
-        except ModelError:
-            if not any(self.model.names(part, "y") for part in ("sensor", "sample")):
-                raise
-            return self.parts((_MANY_CHANNELS,)).observed_shape()  # it reads y as a vector
+        add_cells(parts, model.cells)
+    elif scheme != "euler" and isinstance(sensor := bound.sensor(), Bound):
+        schemes.add_scheme(parts, sensor)
+    else:  # with a constant sensor, all the schemes agree with Euler's
+        _add_euler_update(parts)
 
-    def sample_loop(self, observed: Shape) -> int:
-        sample = self.parts(observed).sample(math.prod(observed))
-        return loop_address((sample,), self.particles.tile_size)
 
-    def run(self, kind: str, observed: Shape, run_class: type[Run]) -> Run:
-        """For data of this kind, in which one observation has the shape ``observed``."""
-        model, particles, parts = self.model, self.particles, self.parts(observed)
-        channels, self._parts = math.prod(observed), parts
-        assembly = Assembly(model, parts, particles.tile_size, self.options.scheme)
-        run = run_class(
-            step=address_of(step, _RUN),
-            sweep=address_of(sweep, _RUN),
-            move_tile=address_of(move_tile, _RUN, _WORKER),
-            sum_tile=address_of(sum_tile, *_SUMMING, _WORKER),
-            merge=address_of(merge, *_SUMMING),
-            particles=particles,
-            motion=assembly.motion(),
-            path=assembly.path(kind, channels),
-            log_density=assembly.loop(parts.log_density()),
-            each_step=self._each_step,
-            each_row=self._each_row,
-            has_measure=self._has_measure,
-            measured=self.measured,
-            sums_state=self._sums_state and len(self._each_step.passes) == 0,
-            separate=model.names("log_density", "m"),
-            reset=self._reset(),
-            after_resampling=self._jitter,
-        )
-        run.motion.coefficients = assembly.coefficients_loop()
-        self._allocate(run, assembly, channels)
-        return run
+def _add_euler_update(parts: RunParts) -> None:
+    bound = parts.bound
+    parts.path = parts.noisy_path(parts.coefficient(bound.sensor(), bound.channels))
+    parts.prepare_update = prepare_path
+    if bound.model.has("sensor", "common_diffusion"):
+        parts.update_weights = euler.update_weights
+        parts.path.residuals = bound.particles.new_scratch(bound.channels)
+        parts.carry_between_steps(bound.channels, gained=bound.model.has("common_diffusion"))
 
-    def functions(self) -> list[Bound]:
-        """All that `run` and the terms have compiled."""
-        return [*self.planner.bound, *self._parts.bound]
 
-    def _reset(self) -> Any:
-        d, reset = self.particles.components, np.array(self.model.reset, np.int64)
-        if reset.size and not -d <= reset.min() <= reset.max() < d:
-            raise ModelError(f"reset is {self.model.reset}, but the state has {d} components")
-        return reset % d
+def _accumulators(bound: BoundModel) -> Integers:
+    d = bound.particles.components
+    reset = bound.model.reset
+    if not all(-d <= component < d for component in reset):
+        raise ModelError(f"reset is {reset}, but the state has {d} components")
+    return np.array([component % d for component in reset], np.int64)
 
-    def _allocate(self, run: Run, assembly: Assembly, channels: int) -> None:
-        model, particles, planner = self.model, self.particles, self.planner
-        n, d, method = particles.n, particles.components, self.options.resample
-        weighted = model.has("sensor", "log_density") or not particles.equal
-        particles.scope = Scope(
-            params=flat_params(model),
-            values=aligned_zeros(planner.values),
-            latest=np.zeros(channels),
-            explains=True,
-        )
-        with room_for(n * (2.0 * d + 1 + planner.local_rows), f"n_particles = {n}"):
-            particles.local = particles.new_rows(planner.local_rows)
-            if method and weighted:
-                particles.spare = particles.new_rows(d)
-                run.resample = address_of(resample_tiles, _RUN)
-                run.method = address_of(METHODS[method], *_RESAMPLER)
-                run.least_ess = self.options.ess_threshold * particles.whole
-        particles.hire_workers(
-            scratch=max(assembly.scratch_rows, planner.scratch_rows, d)
-            + 1,  # the last row is anyone's
-            z=d if run.motion.transition_z or run.motion.after_step_z else 1,
-            previous=d if model.names("after_step", "previous") else 0,
-            point=max(assembly.point_size, planner.point_size),
-        )
+
+def _allocate(parts: RunParts, motion: Motion) -> None:
+    bound = parts.bound
+    particles = bound.particles
+    terms = bound.terms
+    d = particles.components
+    rows = 2.0 * (d + bound.n_attached) + 1 + terms.local_rows + parts.keeps_ancestors
+    with room_for(particles.n * rows, f"n_particles = {particles.n}"):
+        particles.local = particles.new_rows(terms.local_rows)
+        if parts.resample:
+            particles.spare = particles.new_rows(d)
+        if bound.n_attached:
+            particles.attached = particles.new_rows(bound.n_attached)
+            particles.spare_attached = particles.new_rows(bound.n_attached * bool(parts.resample))
+        if parts.keeps_ancestors:
+            particles.ancestors = np.zeros(particles.n * bool(parts.resample), np.int64)
+    particles.n_attached = bound.n_attached
+    particles.hire_workers(
+        scratch=max(parts.scratch_rows, terms.scratch_rows, d),
+        z=max(motion.transition_normals, motion.after_step_normals),
+        previous=d * bound.model.names("after_step", "previous"),
+        point=max(parts.point_size, terms.point_size),
+    )

@@ -1,8 +1,12 @@
-"""Draw a model's initial cloud into tiles."""
+"""Where a run's particles come from: the initial law, or a snapshot of an earlier run."""
 
 import itertools
 import math
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from fastcmv._cloud import Cloud
 from fastcmv._compiler.names import by_name
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import room_for
@@ -19,30 +23,69 @@ def draw_particles(
     With a ``span``, only those of them.
     """
     span = span or range(n)
+    count = span.stop - span.start
     blocks = model.initial.blocks(n, key, by_name(model.params), span)
     first_block = next(blocks)
-    shape, first = first_block.shape[1:], 0
-    count = span.stop - span.start
+    shape = first_block.shape[1:]
     with room_for(count * (2.0 * math.prod(shape) + 1), f"n_particles = {n}"):
         particles = into or Particles(count, shape)
     particles.whole = n
+    first = 0
     for block in itertools.chain([first_block], blocks):
-        if block.shape[1:] != particles.shape:
-            raise ModelError(
-                f"initial changed its shape: {particles.shape}, then {block.shape[1:]}"
-            )
+        require_shape(block, particles)
         particles.write(first, block)
         first += len(block)
     logs = model.initial.log_weights(n)
-    set_log_weights(particles, None if logs is None else logs[span.start : span.stop], 0.0)
+    logs = None if logs is None else logs[span.start : span.stop]
+    _set_log_weights(particles, logs, 0.0, used=into is not None)
     return particles
 
 
-def set_log_weights(particles: Particles, log_weights: Floats | None, log_total: float) -> None:
-    """None stands for equal weights."""
+def require_shape(block: Floats, particles: Particles) -> None:
+    if block.shape[1:] != particles.shape:
+        raise ModelError(f"initial changed its shape: {particles.shape}, then {block.shape[1:]}")
+
+
+def _set_log_weights(
+    particles: Particles, log_weights: Floats | None, log_total: float, *, used: bool
+) -> None:
+    """None stands for equal weights. Memory that was never ``used`` is zero, and stays unmapped."""
     if log_weights is not None:
         particles.log_weights[:] = log_weights
-    elif not particles.equal:
+    elif used:
         particles.log_weights[:] = 0.0
     particles.equal = log_weights is None
     particles.log_total = math.log(particles.whole) if particles.equal else log_total
+
+
+class Snapshot(NamedTuple):
+    """All that a run carries from one row to the next, apart from its `Clock`."""
+
+    x: Floats
+    log_weights: Floats | None  # not normalised; None if they are equal
+    log_total: float
+    log_mass: float = 0.0
+    log_likelihood: float = 0.0
+    step: int = 0
+    row: int = 0
+    latest: Floats | None = None
+    dt: float = 0.0  # of the last step
+
+    @classmethod
+    def of(cls, particles: Particles, *, copy: bool, **counters: Any) -> "Snapshot":
+        log_weights = None if particles.equal else np.array(particles.log_weights, copy=copy)
+        return cls(particles.states(copy=copy), log_weights, particles.log_total, **counters)
+
+    def cloud(self) -> Cloud:
+        return Cloud._adopt(self.x, self.log_weights)
+
+    def particles(self, whole: int) -> Particles:
+        """In new memory, as all or part of a cloud of so many."""
+        particles = Particles(len(self.x), self.x.shape[1:])
+        particles.whole = whole
+        self.put_into(particles)
+        return particles
+
+    def put_into(self, particles: Particles) -> None:
+        particles.write(0, self.x)
+        _set_log_weights(particles, self.log_weights, self.log_total, used=True)

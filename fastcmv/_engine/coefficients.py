@@ -1,39 +1,33 @@
-"""A coefficient's values over a tile, and the updates that use them.
+"""A coefficient's values over a tile, and the updates of a row that use them.
 
 One that is the same for all particles is evaluated once a step, and its zeros cost nothing.
 """
 
-from typing import Any
-
-from fastcmv._compiler.loops import LOOP_TYPES, tile_loop
+from fastcmv._compiler.frame import TileLoop
 from fastcmv._kernels.rows import add, add_product, add_scaled, assign_affine, fill
 from fastcmv._measure.particles import Worker
 from fastcmv._numba.arrays import Floats, Floats2
 from fastcmv._numba.jit import inlined
-from fastcmv._numba.structs import Struct, address_of, call
-
-
-def loop_address(*arguments: Any) -> int:
-    loop = tile_loop(*arguments)
-    return address_of(loop, *LOOP_TYPES) if loop else 0
+from fastcmv._numba.structs import Struct
 
 
 class Coefficient(Struct):
-    """Numbers in row-major order. An absent coefficient has no rows."""
+    """A vector or a matrix, as numbers in row-major order. An absent coefficient has no rows."""
 
     rows: int
     columns: int
     diagonal: bool  # only the diagonal is stored
-    varies: bool  # between particles: the numbers are rows of scratch, from `first` on
-    first: int
-    uniform: Floats2  # else they are this one column
-    loop: int  # which this loop fills, unless it is constant
+    varies: bool  # between particles
+    first: int  # if it varies, its numbers are the rows of the worker's scratch from this one on
+    uniform: Floats2  # else they are this one column,
+    loop: TileLoop | None  # which this loop fills, unless it is constant
 
 
 @inlined
 def refresh(coefficient: Coefficient, worker: Worker) -> None:
+    """Evaluate a coefficient that all the particles share, for this step."""
     if coefficient.loop:
-        call(coefficient.loop, worker, coefficient.uniform)
+        coefficient.loop(worker, coefficient.uniform)
 
 
 @inlined
@@ -63,12 +57,13 @@ def add_value(row: Floats, scale: float, coefficient: Coefficient, at: int, work
 
 @inlined
 def add_column(
-    scale: float, coefficient: Coefficient, column: int, noise: Floats, worker: Worker
+    x: Floats, scale: float, coefficient: Coefficient, column: int, noise: Floats, worker: Worker
 ) -> None:
-    """x += scale coefficient[:, column] noise"""
-    first, stop = (column, column + 1) if coefficient.diagonal else (0, coefficient.rows)
+    """x += scale coefficient[:, column] noise, where ``x`` has a row for each component."""
+    first = column if coefficient.diagonal else 0
+    stop = column + 1 if coefficient.diagonal else coefficient.rows
     for component in range(first, stop):
-        row = worker.x[component, : worker.lanes]
+        row = x[component, : worker.lanes]
         at = component if coefficient.diagonal else component * coefficient.columns + column
         if coefficient.varies:
             add_product(row, scale, worker.scratch[coefficient.first + at], noise)

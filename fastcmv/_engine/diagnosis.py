@@ -1,4 +1,4 @@
-"""Put a failed or collapsed run into words."""
+"""Put into words why a run cannot start, has failed, or should not be trusted."""
 
 import os
 import sys
@@ -8,8 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from fastcmv._compiler.frame import Slot
-from fastcmv._engine.run import Run
-from fastcmv._errors import DegeneracyWarning
+from fastcmv._data.observations import Observations
+from fastcmv._engine.options import Options
+from fastcmv._errors import DegeneracyWarning, ModelError
+from fastcmv._measure.particles import Particles
 from fastcmv._model import Model
 from fastcmv._result import Result
 
@@ -17,10 +19,30 @@ _MOVERS = ("drift", "diffusion", "common_diffusion", "transition", "after_step")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def explain(run: Run, model: Model, measure: Mapping[str, Slot]) -> str:
+def require_pairing(model: Model, observations: Observations) -> None:
+    """Refuse data that the model cannot use."""
+    on_samples = observations.kind == "samples"
+    if on_samples and not model.has("log_density"):
+        has = [name for name in ("sensor", "common_diffusion") if model.has(name)]
+        raise ModelError(
+            "samples need a model with a log_density. "
+            f"{has[0] if has else 'A model without one'} needs a path: use "
+            "fc.Observations.from_path or from_increments"
+        )
+    if not on_samples and (model.has("log_density") or model.reset):
+        raise ModelError(
+            f"{'log_density' if model.has('log_density') else 'reset'} needs samples, but the "
+            "observations are a path: use fc.Observations.from_samples, or give the model a sensor"
+        )
+    if model.reset and not observations.explicit_t0:
+        raise ModelError("reset needs an explicit t0 in the observations: when counting begins")
+
+
+def explain_failure(particles: Particles, model: Model, measure: Mapping[str, Slot]) -> str:
     """The likely cause of a FilterError, from the cloud as the failing step left it."""
-    particles, scorer = run.particles, "log_density" if model.has("log_density") else "sensor"
-    x, log_weights = particles.states(copy=False), particles.log_weights
+    x = particles.states(copy=False)
+    log_weights = particles.log_weights
+    scorer = "log_density" if model.has("log_density") else "sensor"
     movers = (*_MOVERS, "sensor") if model.has("common_diffusion") else _MOVERS
     blown = (
         f"Likely causes: {' or '.join(name for name in movers if model.has(name))} left its "
@@ -49,17 +71,27 @@ def explain(run: Run, model: Model, measure: Mapping[str, Slot]) -> str:
     return ""
 
 
-def warn_of_collapse(result: Result, n: int, resamples: bool, whose: str = "") -> None:
+def warn_of_collapse(result: Result, options: Options, whose: str = "") -> None:
     """The weights have collapsed where the effective sample size is below the cube root of N."""
-    if len(result) and result.ess[result.ess.argmin()] < n ** (1 / 3):
-        row = int(np.argmax(result.ess < n ** (1 / 3)))
-        cure = "Check the data there, or use more particles" if resamples else "Turn resampling on"
-        level, frame = 1, sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(
-            f"{whose}the weights collapsed at t = {result.times[row]:.6g}: an effective sample "
-            f"size of {result.ess[row]:.3g} out of {n} particles. {cure}",
-            DegeneracyWarning,
-            stacklevel=level,
-        )
+    n = options.n_particles
+    if not len(result) or result.ess[result.ess.argmin()] >= n ** (1 / 3):
+        return
+    row = int(np.argmax(result.ess < n ** (1 / 3)))
+    resamples = options.resample is not None
+    cure = "Check the data there, or use more particles" if resamples else "Turn resampling on"
+    warnings.warn(
+        f"{whose}the weights collapsed at t = {result.times[row]:.6g}: an effective sample "
+        f"size of {result.ess[row]:.3g} out of {n} particles. {cure}",
+        DegeneracyWarning,
+        stacklevel=_level_of_the_user(),
+    )
+
+
+def _level_of_the_user() -> int:
+    """The ``stacklevel`` at which the caller's warning names a line outside the package."""
+    level = 1
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level += 1
+        frame = frame.f_back
+    return level

@@ -1,20 +1,28 @@
-"""Once a step on a path: the matrices that all the particles share.
+"""The noise of a path: the matrices that all the particles share in a step, and Y's bridge.
 
-With noise factor D, a step of length δ has noise of covariance R = δ D Dᵀ. The residual
-r = δY - sensor δ has precision R⁻¹, and given r the driving noise is
-δB = δ Dᵀ R⁻¹ r + √δ (I - δ Dᵀ R⁻¹ D) ζ, with ζ private to the particle. That covers missing
-channels too, whose rows of R⁻¹ are zero.
+With the noise factor D, a step of length δ has noise of covariance R = δ D Dᵀ. The residual
+r = δY − sensor δ has precision R⁻¹, and given r the driving noise is
+
+    δB = δ Dᵀ R⁻¹ r + √δ (I − δ Dᵀ R⁻¹ D) ζ,
+
+with ζ private to the particle. That covers missing channels too, whose rows of R⁻¹ are zero.
 """
 
 import math
 
 from fastcmv._engine.coefficients import refresh
-from fastcmv._engine.path import Path
-from fastcmv._engine.run import Run
+from fastcmv._engine.noise import draw_normals
+from fastcmv._engine.run import Path, Run
 from fastcmv._errors import ModelError
 from fastcmv._kernels.matrices import add_gram, cholesky, clear, invert, multiply
+from fastcmv._kernels.random import Purpose
+from fastcmv._kernels.rows import add_product, add_scaled, copy, fill
+from fastcmv._measure.particles import Worker
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.jit import inlined, kernel, viewing
+
+_SINGULAR = 1e-14  # a pivot this small beside its diagonal entry is rounding error
+_FACTOR, _STEP_COVARIANCE, _BRIDGE_COVARIANCE = range(3)  # in `Path.matrices`
 
 
 @viewing
@@ -29,13 +37,34 @@ def _increment(path: Path, block: int) -> Floats:
     return path.increment[block * height : (block + 1) * height]
 
 
+@inlined
+def gap_length(run: Run) -> float:
+    return run.edges[run.segments[run.row + 1]] - run.edges[run.segments[run.row]]
+
+
+@kernel
+def _factor_seen(factor: Floats, covariance: Floats, increment: Floats) -> None:
+    """Cholesky's factor of the channels that are seen, with zeros for the others."""
+    for i in range(len(factor)):
+        for j in range(len(factor)):
+            missing = math.isnan(increment[i]) or math.isnan(increment[j])
+            factor[i, j] = 0.0 if missing else covariance[i, j]
+    cholesky(factor, factor, _SINGULAR)
+
+
 @kernel
 def _set_precision(path: Path, block: int, covariance: Floats) -> float:
-    """Returns the log-determinant over the channels that are seen."""
-    log_determinant = cholesky(path.matrices[0], covariance, _increment(path, block))
+    """Invert the covariance of the channels that are seen, and return its log-determinant."""
+    factor = path.matrices[_FACTOR]
+    increment = _increment(path, block)
+    _factor_seen(factor, covariance, increment)
+    log_determinant = 0.0
+    for i in range(len(factor)):
+        if not math.isnan(increment[i]):
+            log_determinant += 2 * math.log(factor[i, i])
     if not math.isfinite(log_determinant):
         raise ModelError("sensor_noise must be finite, and leave no channel without its own noise")
-    invert(path.precision[block], path.matrices[0])
+    invert(path.precision[block], factor)
     return log_determinant
 
 
@@ -48,59 +77,75 @@ def _add_noise(run: Run, length: float) -> None:
 
 
 @inlined
-def gap_length(run: Run) -> float:
-    return run.edges[run.segments[run.row + 1]] - run.edges[run.segments[run.row]]
+def sum_noise_over_gap(run: Run) -> None:
+    """Set ``path.rest`` to the covariance of the whole gap's noise, which may change in time."""
+    scope = run.particles.scope
+    start = scope.start
+    inputs = scope.inputs
+    for block in range(len(run.path.rest)):
+        clear(run.path.rest[block])
+    for segment in range(run.segment, run.segments[run.row + 1]):
+        steps = run.steps[segment] if run.path.noise.loop else 1
+        length = (run.edges[segment + 1] - run.edges[segment]) / steps
+        scope.inputs = run.inputs[segment]
+        for step in range(steps):
+            scope.start = run.edges[segment] + step * length
+            _add_noise(run, length)
+    scope.start = start
+    scope.inputs = inputs
 
 
 @inlined
-def sum_noise_over_gap(run: Run) -> None:
-    scope, stop = run.particles.scope, run.segments[run.row + 1]
-    start, inputs = scope.start, scope.inputs
-    for block in range(len(run.path.rest)):
-        clear(run.path.rest[block])
-    for segment in range(run.segment, stop):
-        steps = run.steps[segment] if run.path.noise.loop else 1
-        length = (run.edges[segment + 1] - run.edges[segment]) / steps
-        for step in range(steps):
-            scope.start, scope.inputs = run.edges[segment] + step * length, run.inputs[segment]
-            _add_noise(run, length)
-    scope.start, scope.inputs = start, inputs
+def add_shared_likelihood(run: Run, log_scale: float, square: float) -> None:
+    """The parts of a gap's likelihood that no particle affects.
+
+    For the gap's covariance R, ``log_scale`` is log det 2πR and ``square`` is ΔYᵀ R⁻¹ ΔY. The
+    weights take the residuals' own density, which loses no digits to a large offset in x.
+    """
+    if run.path.sensor.rows:
+        run.log_mass += square / 2
+        run.log_likelihood -= log_scale / 2
+    else:
+        run.log_likelihood -= (log_scale + square) / 2
 
 
 @inlined
 def _open_gap(run: Run) -> None:
-    """Add the parts of the likelihood that no particle affects."""
     path = run.path
     sum_noise_over_gap(run)
     for block in range(len(path.rest)):
-        log_scale, square = _set_precision(path, block, path.rest[block]), 0.0
-        increment, precision = _increment(path, block), path.precision[block]
+        log_scale = _set_precision(path, block, path.rest[block])
+        increment = _increment(path, block)
+        precision = path.precision[block]
+        square = 0.0
         for i in range(increment.size):
             log_scale += math.log(2 * math.pi) if precision[i, i] else 0.0
             for j in range(increment.size):
                 square += precision[i, j] * increment[i] * increment[j] if precision[i, j] else 0.0
-        # The weights take the residuals' density, which loses nothing to a large offset in x.
-        run.log_mass += square / 2 if path.sensor.rows else 0.0
-        run.log_likelihood -= (log_scale + (0.0 if path.sensor.rows else square)) / 2
+        add_shared_likelihood(run, log_scale, square)
 
 
 @inlined
 def _prepare_bridge(path: Path, block: int, covariance: Floats, dt: float) -> None:
     """The law of this step's δY given the rest of the increment, whose covariance is S.
 
-    Its mean is R S⁻¹ rest, and its covariance R - R S⁻¹ R, which is R S⁻¹ (S - R).
+    Its mean is R S⁻¹ rest, and its covariance R − R S⁻¹ R, which is R S⁻¹ (S − R).
     """
-    rest, spread = path.rest[block], path.matrices[2]
+    rest = path.rest[block]
+    bridge_covariance = path.matrices[_BRIDGE_COVARIANCE]
     _set_precision(path, block, rest)
-    multiply(path.pull[block], 1.0, covariance, path.precision[block])
+    multiply(path.bridge_pull[block], 1.0, covariance, path.precision[block])
     add_gram(rest, -dt, noise_factor(path, block))
-    multiply(spread, 1.0, path.pull[block], rest)
-    cholesky(path.jitter[block], spread, _increment(path, block))
+    multiply(bridge_covariance, 1.0, path.bridge_pull[block], rest)
+    _factor_seen(path.bridge_noise[block], bridge_covariance, _increment(path, block))
 
 
 @inlined
 def _prepare_common_noise(path: Path, block: int, dt: float) -> None:
-    factor, gain, hidden = noise_factor(path, block), path.gain[block], path.hidden[block]
+    """``gain`` and ``hidden``: the two matrices in the formula for δB."""
+    factor = noise_factor(path, block)
+    gain = path.gain[block]
+    hidden = path.hidden[block]
     multiply(gain, dt, path.precision[block], factor)
     seen = 0
     for channel in range(len(factor)):
@@ -115,20 +160,61 @@ def _prepare_common_noise(path: Path, block: int, dt: float) -> None:
 
 @kernel
 def prepare_path(run: Run) -> None:
-    path, worker, dt = run.path, run.particles.workers[0], run.particles.scope.dt
+    """Once a step, before the sweep: write the path's matrices."""
+    path = run.path
+    worker = run.particles.workers[0]
+    dt = run.particles.scope.dt
     if run.opens_gap:
         _open_gap(run)
         path.bridges = path.common.rows > 0 and not run.closes_gap
     refresh(path.sensor, worker)
     refresh(path.common, worker)
+    if not path.common.rows:
+        return
     if path.bridges:
         refresh(path.noise, worker)
-    for block in range(len(path.rest) if path.common.rows else 0):
+    for block in range(len(path.rest)):
         if path.bridges:
-            covariance = path.matrices[1]
+            covariance = path.matrices[_STEP_COVARIANCE]
             clear(covariance)
             add_gram(covariance, dt, noise_factor(path, block))
             if not run.closes_gap:
                 _prepare_bridge(path, block, covariance, dt)
             _set_precision(path, block, covariance)
         _prepare_common_noise(path, block, dt)
+
+
+@kernel
+def draw_bridge(run: Run, worker: Worker, increments: Floats, gained: Floats) -> None:
+    """Draw each particle's δY into ``increments``, and divide its weight by that draw's density.
+
+    ``path.carry`` holds what remains of the gap's increment. The last step takes all of it.
+    """
+    path = run.path
+    lanes = worker.lanes
+    rest = path.carry[worker.tile]
+    height = path.bridge_pull.shape[1]
+    if run.opens_gap:
+        fill(gained, 0.0)
+    for channel in range(path.increment.size):
+        if run.opens_gap:
+            fill(rest[channel, :lanes], path.increment[channel])
+        if run.closes_gap:
+            copy(increments[channel, :lanes], rest[channel])
+        else:
+            fill(increments[channel, :lanes], 0.0)
+    if run.closes_gap:
+        return
+    z = worker.noise
+    for channel in range(path.increment.size):
+        if math.isnan(path.increment[channel]):
+            continue
+        block, j = divmod(channel, height)
+        draw_normals(z, worker, Purpose.BRIDGE.value, worker.scope.step, channel)
+        add_product(gained, 0.5, z, z)
+        for i in range(height):
+            row = increments[block * height + i, :lanes]
+            add_scaled(row, path.bridge_pull[block, i, j], rest[channel])
+            add_scaled(row, path.bridge_noise[block, i, j], z)
+    for channel in range(path.increment.size):
+        add_scaled(rest[channel, :lanes], -1.0, increments[channel])

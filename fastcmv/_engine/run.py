@@ -1,54 +1,100 @@
-"""Everything that a run's compiled code reads and writes."""
+"""Everything that a run's compiled code reads and writes. `build` fills it, and `step` runs it.
 
+A *row* is one time of the results, and the *gap* before it is crossed in one or more *steps*.
+A *sweep* is one pass over all the tiles of the cloud.
+"""
+
+from collections.abc import Callable
+
+from fastcmv._compiler.frame import TileLoop
 from fastcmv._engine.coefficients import Coefficient
-from fastcmv._engine.path import Path
-from fastcmv._measure.particles import Particles
+from fastcmv._measure.particles import Particles, Worker
 from fastcmv._measure.planner import Stage
-from fastcmv._numba.arrays import Floats1, Floats2, Integers1
-from fastcmv._numba.structs import Struct, Task
+from fastcmv._measure.sums import Sums
+from fastcmv._numba.arrays import Floats1, Floats2, Floats3, Integers1
+from fastcmv._numba.structs import Struct
 
-# The first lines of a run's table. The scope's values that are not measure terms follow.
+# The first lines of a run's table. The state's mean and variance follow, and then the records.
 ESS, RESAMPLED, LOG_MASS, LOG_LIKELIHOOD, VALUES = range(5)
+
+Task = Callable[["Run"], None]
+TileTask = Callable[["Run", Worker], None]
+Normals = Callable[[Floats1, Worker, int], None]
+"""``normals(row, worker, source)`` fills a row with the step's normals for one source of noise."""
 
 
 class Motion(Struct):
-    """How a particle moves. A loop's address is 0 where the model has nothing for it."""
+    """How a particle moves."""
 
-    coefficients: int  # fills scratch with all that varies between particles
+    coefficients: TileLoop | None  # fills scratch with every coefficient that varies by particle
     drift: Coefficient
     diffusion: Coefficient
     transition: Coefficient
-    transition_z: bool  # it names z
-    after_step: int
-    after_step_z: bool
-    refinement: int  # each normal is the scaled sum of so many of a finer run's
+    transition_normals: int  # how many it reads as z
+    after_step: TileLoop | None
+    after_step_normals: int
+    normals: Normals
+
+
+class Path(Struct):
+    """Observations dY = sensor dt + noise dB. With samples, its coefficients are absent.
+
+    The channels come in independent blocks: one each, or one of all for a matrix of noise. Matrices
+    have a leading axis of blocks, and zeros for the channels that are missing.
+    """
+
+    sensor: Coefficient
+    common: Coefficient
+    noise: Coefficient
+    factors: Floats3  # the numbers of `noise`, by block
+    increment: Floats1  # of Y over the gap
+    residuals: Floats3  # scratch, with a row for each channel
+    # What a particle keeps between the steps of one gap. Both are empty while gaps have one step.
+    carry: Floats3
+    gained: Floats3  # one row: the log-weight that it gains at the gap's end
+
+    # `path_noise` works these out once a step.
+    rest: Floats3  # the covariance of the noise in what remains of the gap
+    precision: Floats3  # of the residuals
+    gain: Floats3  # dB = gainᵀ residuals + hidden normals
+    hidden: Floats3
+    bridges: bool  # each particle draws its own part of the increment, which is
+    bridge_pull: Floats3  # this times the rest of the increment,
+    bridge_noise: Floats3  # plus this times normals
+    matrices: Floats3  # three to work in
 
 
 class Run(Struct):
-    # The phases call each other by address. Numba would compile a callee again inside each caller.
-    step: int
-    sweep: int
-    move_tile: int
-    sum_tile: int
-    merge: int
-
     particles: Particles
     motion: Motion
     path: Path
-    log_density: int
-    each_step: Stage  # the measure
-    each_row: Stage  # that, the state's moments and the records
+
+    # The phases of a step, in order. `RunParts` says what each is for.
+    prepare_update: Task | None
+    before_step: list[Task]
+    sweep: Task
+    before_move: list[TileTask]
+    move: TileTask
+    after_move: list[TileTask]
+    update_weights: TileTask | None
+    finish_move: TileTask | None
+    log_density: TileLoop | None
+    sum_tile: Callable[[Sums, Particles, Worker], None]
+    merge: Callable[[Sums, Particles], None]
+    after_merge: list[Task]
+    at_row: list[Task]
+    resample: Callable[[], None] | None
+    after_resampling: list[Callable[[], None]]
+    after_step: list[Task]
+
+    each_step: Stage  # the measure terms
+    each_row: Stage  # those, the state's moments and the records
     has_measure: bool
-    measured: int  # how many of the scope's values are measure terms
-    sums_state: bool  # each step's sums would reveal a state that is not finite
-    separate: bool  # finish a row apart from its last move, so that m is known in between
-    reset: Integers1
-    resample: int  # a procedure, or 0
-    method: int
-    least_ess: float
-    ancestors: Integers1  # of the last resampling; empty unless wanted
-    at_row: list[Task]  # these watch each row, before any resampling
-    after_resampling: list[Task]
+    n_measured: int  # how many of the scope's values are measure terms; they come first
+    sums_whole_state: bool  # each step's sums would reveal a state that is not finite
+    finishes_rows_apart: bool  # from their last move, so that the terms are known in between
+    least_ess: float  # resample below it
+    accumulators: Integers1  # the components that the model resets after a sample
 
     # The schedule, as in `Schedule`, and the results.
     data: Floats2
@@ -71,10 +117,10 @@ class Run(Struct):
     moves: bool
     opens_gap: bool
     closes_gap: bool
-    scores: bool  # by log_density
-    weighs: bool  # by that or by a sensor
+    weighs_sample: bool
+    weights_change: bool
     ends_row: bool
-    shift: float  # of the log-weights
-    checks: bool
-    sums: bool
+    shift: float  # is added to every log-weight
+    checks_states: bool
+    takes_sums: bool
     stage: Stage

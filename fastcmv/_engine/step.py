@@ -1,82 +1,121 @@
-"""The step, and the loop that walks a schedule. Neither knows any model."""
+"""The step of the filter, and the loop that walks a schedule. Neither knows any model.
+
+A step takes the terms, moves, weighs, and at a row records and resamples. The mathematics of the
+move and of the weights is in `euler`.
+"""
 
 import math
 from typing import Any
 
 from fastcmv._engine.coefficients import refresh
+from fastcmv._engine.euler import require_finite
 from fastcmv._engine.run import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES, Run
 from fastcmv._errors import FilterError
-from fastcmv._kernels.rows import add, add_scaled, all_finite, fill
+from fastcmv._kernels.rows import add, add_scaled, all_finite, any_number, fill
 from fastcmv._measure.particles import select_tile
-from fastcmv._numba.arrays import Floats
 from fastcmv._numba.jit import inlined, kernel
-from fastcmv._numba.structs import call
 from fastcmv._numba.threads import chunk_range, parallel_for
 
-_DRIFTED = 64.0  # log-weights are brought back to zero from this far, to keep their precision
+# Log-weights are brought back to zero from this far. Further would cost them digits, and nearer
+# would add a pass to more steps.
+_LARGEST_LOG_TOTAL = 64.0
 
 
-@inlined
-def run_tasks(tasks: Any) -> None:
-    for i in range(len(tasks)):
-        call(tasks[i].procedure, tasks[i])
+@kernel
+def advance(run: Run, steps: int) -> int:
+    """Take at most so many steps, and return the number of rows that are left."""
+    for _ in range(steps):
+        if run.row == len(run.data):
+            break
+        step(run)
+    return len(run.data) - run.row
+
+
+@kernel
+def step(run: Run) -> None:
+    """Move once, if the next row is not reached yet; and if it then is, finish the row."""
+    moves = is_between_rows(run)
+    if moves or run.finishes_rows_apart:
+        refresh_terms(run)
+    if moves:
+        begin_move(run)
+    _choose_phases(run, moves)
+    _run_tasks(run.before_step, run)
+    run.sweep(run)  # move, weigh, and take the new cloud's terms
+    run.particles.scope.step += moves
+    if run.ends_row:
+        _record_row(run)
+        _run_tasks(run.at_row, run)
+        _leave_row(run)
+    _run_tasks(run.after_step, run)
 
 
 @kernel
 def _sweep_tiles(part: int, parts: int, run: Run) -> None:
     """A tile does everything while it is in the cache."""
     particles = run.particles
-    worker, (start, stop) = particles.workers[part], chunk_range(part, parts, len(particles.x))
-    for tile in range(start, stop):
+    worker = particles.workers[part]
+    for tile in range(*chunk_range(part, parts, len(particles.x))):
         select_tile(worker, particles, tile)
         if run.shift:
             add(worker.log_weights, run.shift)
         if run.moves:
-            call(run.move_tile, run, worker)
-        if run.scores:
-            call(run.log_density, worker, worker.scratch)
+            for i in range(len(run.before_move)):
+                run.before_move[i](run, worker)
+            run.move(run, worker)
+            for i in range(len(run.after_move)):
+                run.after_move[i](run, worker)
+            if run.update_weights:
+                run.update_weights(run, worker)
+            if run.finish_move:
+                run.finish_move(run, worker)
+            if run.checks_states:
+                require_finite(worker)
+        if run.weighs_sample and run.log_density:
+            run.log_density(worker, worker.scratch)
             add_scaled(worker.log_weights, 1.0, worker.scratch[0])
-        if run.sums:
-            call(run.sum_tile, run.stage.sums, particles, worker)
+        if run.takes_sums:
+            run.sum_tile(run.stage.sums, particles, worker)
 
 
 @kernel
 def sweep(run: Run) -> None:
-    """One pass over the tiles, and then the terms of the cloud that it leaves."""
-    weighs, ends_row = run.weighs, run.ends_row
-    particles, values = run.particles, run.particles.scope.values
-    run.sums = ends_row or weighs or run.has_measure
-    run.stage = run.each_row if ends_row else run.each_step
-    run.checks = not (ends_row or run.sums_state)
-    run.shift = -particles.log_total if weighs and abs(particles.log_total) > _DRIFTED else 0.0
-    before = particles.log_total + run.shift
-    particles.equal &= not weighs
+    """One pass over the tiles, and then the likelihood and the terms of the new cloud."""
+    particles = run.particles
+    run.takes_sums = run.ends_row or run.weights_change or run.has_measure
+    run.stage = run.each_row if run.ends_row else run.each_step
+    run.checks_states = not (run.ends_row or run.sums_whole_state)
+    recentres = run.weights_change and abs(particles.log_total) > _LARGEST_LOG_TOTAL
+    run.shift = -particles.log_total if recentres else 0.0
+    log_total_before = particles.log_total + run.shift
+    particles.equal &= not run.weights_change
+
     parallel_for(_sweep_tiles, particles.threads, (run,))
     run.stale = False
-    if not run.sums:
+    if not run.takes_sums:
         return
 
-    call(run.merge, run.stage.sums, particles)
+    run.merge(run.stage.sums, particles)
+    _run_tasks(run.after_merge, run)
     if not math.isfinite(particles.log_total):
         raise FilterError("the weights turned NaN or infinite, or are all zero")
-    if weighs:
-        run.log_mass += particles.log_total - before
-        run.log_likelihood += particles.log_total - before
-    moments = values[run.measured : run.measured + 2 * particles.x.shape[1] * ends_row]
-    if not all_finite(moments):
+    if run.weights_change:
+        run.log_mass += particles.log_total - log_total_before
+        run.log_likelihood += particles.log_total - log_total_before
+    values = particles.scope.values
+    mean_and_variance = values[run.n_measured :][: 2 * particles.x.shape[1]]
+    if run.ends_row and not all_finite(mean_and_variance):
         raise FilterError("a state turned NaN or infinite")
     for i in range(len(run.stage.passes)):
         run.stage.passes[i]()
-    if not all_finite(values[: run.measured]):
+    if not all_finite(values[: run.n_measured]):
         raise FilterError("a measure term turned NaN or infinite")
 
 
 @inlined
-def _any_seen(data: Floats) -> bool:
-    for value in data:  # noqa: SIM110 - Numba compiles no generator expression
-        if not math.isnan(value):
-            return True
-    return False
+def _run_tasks(tasks: Any, run: Run) -> None:
+    for i in range(len(tasks)):
+        tasks[i](run)
 
 
 @inlined
@@ -86,89 +125,111 @@ def is_between_rows(run: Run) -> bool:
 
 
 @inlined
+def refresh_terms(run: Run) -> None:
+    """Take the terms again, by a sweep that does nothing else, if the cloud has changed."""
+    if run.stale and run.has_measure:
+        run.moves = run.weighs_sample = run.weights_change = run.ends_row = False
+        run.sweep(run)
+
+
+@inlined
 def begin_move(run: Run) -> None:
     """Set the clock to the end of the next step, and evaluate what the particles share."""
-    scope, segment = run.particles.scope, run.segment
-    steps, edge = run.steps[segment], run.edges[segment]
-    scope.start, scope.dt = scope.now, (run.edges[segment + 1] - edge) / steps
-    scope.inputs = run.inputs[segment]
+    scope = run.particles.scope
+    segment = run.segment
+    steps = run.steps[segment]
     run.opens_gap = run.substep == 0 and segment == run.segments[run.row]
     run.substep += 1
     ends_segment = run.substep == steps
     run.closes_gap = ends_segment and segment + 1 == run.segments[run.row + 1]
+
+    edge = run.edges[segment]
+    scope.start = scope.now
+    scope.dt = (run.edges[segment + 1] - edge) / steps
     scope.now = run.edges[segment + 1] if ends_segment else edge + run.substep * scope.dt
+    scope.inputs = run.inputs[segment]
 
     refresh(run.motion.drift, run.particles.workers[0])
     refresh(run.motion.diffusion, run.particles.workers[0])
-    if run.path.prepare:
+    if run.prepare_update:
         run.path.increment = run.data[run.row]
-        call(run.path.prepare, run)
+        run.prepare_update(run)
     if ends_segment:
-        run.segment, run.substep = segment + 1, 0
-
-
-@kernel
-def _reset(part: int, parts: int, run: Run) -> None:
-    start, stop = chunk_range(part, parts, len(run.particles.x))
-    for tile in range(start, stop):
-        for i in range(run.reset.size):
-            fill(run.particles.x[tile, run.reset[i]], 0.0)
+        run.segment += 1
+        run.substep = 0
 
 
 @inlined
-def _finish_row(run: Run) -> None:
-    particles, scope, table, row = run.particles, run.particles.scope, run.table, run.row
-    resamples = run.resample != 0 and particles.ess < run.least_ess
-    table[ESS, row], table[RESAMPLED, row] = particles.ess, resamples
-    table[LOG_MASS, row], table[LOG_LIKELIHOOD, row] = run.log_mass, run.log_likelihood
-    for i in range(len(table) - VALUES):
-        table[VALUES + i, row] = scope.values[run.measured + i]
-    for channel in range(scope.latest.size):
-        if not math.isnan(run.levels[row, channel]):
-            scope.latest[channel] = run.levels[row, channel]
-    run_tasks(run.at_row)
-    if resamples:
-        call(run.resample, run)
-        run_tasks(run.after_resampling)
-    if run.reset.size:
-        parallel_for(_reset, particles.threads, (run,))
-    run.stale = resamples or run.reset.size > 0
-    run.row += 1
-    scope.row += 1
-
-
-@inlined
-def update_measure(run: Run) -> None:
-    if run.stale and run.has_measure:
-        run.moves = run.scores = run.weighs = run.ends_row = False
-        call(run.sweep, run)
-
-
-@kernel
-def step(run: Run) -> None:
-    """Move once, if the next row is not reached yet; and if it then is, finish the row."""
-    scope, moves = run.particles.scope, is_between_rows(run)
-    if moves or run.separate:
-        update_measure(run)
-    if moves:
-        begin_move(run)
-    scope.inputs_now, scope.sample = run.inputs[run.segment], run.data[run.row]
-    seen = _any_seen(scope.sample)
+def _choose_phases(run: Run, moves: bool) -> None:
+    """Say what the coming sweep does."""
+    scope = run.particles.scope
+    scope.inputs_now = run.inputs[run.segment]
+    scope.sample = run.data[run.row]
+    has_data = any_number(scope.sample)
     run.moves = moves
-    run.ends_row = not is_between_rows(run) and not (moves and run.separate)
-    run.scores = run.ends_row and seen and run.log_density != 0
-    run.weighs = run.scores or (moves and run.closes_gap and seen and run.path.sensor.rows > 0)
-    call(run.sweep, run)
-    scope.step += moves
-    if run.ends_row:
-        _finish_row(run)
+    run.ends_row = not is_between_rows(run) and not (moves and run.finishes_rows_apart)
+    run.weighs_sample = has_data and run.ends_row and bool(run.log_density)
+    weighs_increment = has_data and moves and run.closes_gap and run.path.sensor.rows > 0
+    run.weights_change = run.weighs_sample or weighs_increment
+
+
+@inlined
+def _record_row(run: Run) -> None:
+    scope = run.particles.scope
+    column = run.table[:, run.row]
+    column[ESS] = run.particles.ess
+    column[RESAMPLED] = bool(run.resample) and run.particles.ess < run.least_ess
+    column[LOG_MASS] = run.log_mass
+    column[LOG_LIKELIHOOD] = run.log_likelihood
+    for i in range(len(column) - VALUES):
+        column[VALUES + i] = scope.values[run.n_measured + i]
+    for channel in range(scope.latest.size):
+        if not math.isnan(run.levels[run.row, channel]):
+            scope.latest[channel] = run.levels[run.row, channel]
+
+
+@inlined
+def was_resampled(run: Run, row: int) -> bool:
+    return run.table[RESAMPLED, row] != 0
+
+
+@inlined
+def _leave_row(run: Run) -> None:
+    """Resample, and reset the accumulators."""
+    if was_resampled(run, run.row) and run.resample:
+        run.resample()
+        for i in range(len(run.after_resampling)):
+            run.after_resampling[i]()
+        run.stale = True
+    if run.accumulators.size:
+        parallel_for(_zero_accumulators, run.particles.threads, (run,))
+        run.stale = True
+    run.row += 1
+    run.particles.scope.row += 1
 
 
 @kernel
-def advance(run: Run, steps: int) -> int:
-    """Take at most so many steps, and return the number of rows that are left."""
-    for _ in range(steps):
-        if run.row == len(run.data):
-            break
-        call(run.step, run)
-    return len(run.data) - run.row
+def _zero_accumulators(part: int, parts: int, run: Run) -> None:
+    for tile in range(*chunk_range(part, parts, len(run.particles.x))):
+        for i in range(run.accumulators.size):
+            fill(run.particles.x[tile, run.accumulators[i]], 0.0)
+
+
+@kernel
+def rewind(run: Run) -> None:
+    """Stand at the start of the schedule."""
+    run.row = run.segment = run.substep = 0
+    if run.edges.size:
+        run.particles.scope.now = run.edges[0]
+
+
+@kernel
+def reset(run: Run, key: int) -> None:
+    """Forget all data, and draw from the noise of ``key``. The caller sets the particles."""
+    scope = run.particles.scope
+    scope.key = key
+    scope.step = scope.row = 0
+    scope.dt = run.log_mass = run.log_likelihood = 0.0
+    fill(scope.latest, 0.0)
+    run.stale = True
+    rewind(run)

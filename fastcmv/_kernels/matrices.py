@@ -1,11 +1,9 @@
-"""Algebra on the small matrices of observation noise, with no allocation and no LAPACK."""
+"""Algebra on small matrices, with no allocation and no LAPACK."""
 
 import math
 
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.jit import inlined
-
-_SINGULAR = 1e-14  # a pivot this small beside its diagonal entry is rounding error
 
 
 @inlined
@@ -36,25 +34,23 @@ def add_gram(out: Floats, scale: float, a: Floats) -> None:
 
 
 @inlined
-def cholesky(factor: Floats, matrix: Floats, seen: Floats) -> float:
-    """Factor the rows and columns where ``seen`` is not NaN, and leave the others zero.
+def cholesky(factor: Floats, matrix: Floats, singular: float) -> None:
+    """The lower triangular factor of a positive semi-definite matrix, which ``factor`` may be.
 
-    Returns their log-determinant, which is NaN unless they are positive definite.
+    A column is zero where its pivot is no more than ``singular`` times its diagonal entry.
     """
-    log_determinant = 0.0
     for i in range(len(matrix)):
-        for j in range(len(matrix)):
+        diagonal = matrix[i, i]
+        for j in range(i + 1):
+            rest = matrix[i, j]
+            for k in range(j):
+                rest -= factor[i, k] * factor[j, k]
+            if j < i:
+                factor[i, j] = rest / factor[j, j] if factor[j, j] else 0.0
+            else:
+                factor[i, i] = math.sqrt(rest) if rest > singular * diagonal else 0.0
+        for j in range(i + 1, len(matrix)):
             factor[i, j] = 0.0
-            if j <= i and not math.isnan(seen[i]) and not math.isnan(seen[j]):
-                rest = matrix[i, j]
-                for k in range(j):
-                    rest -= factor[i, k] * factor[j, k]
-                if j < i:
-                    factor[i, j] = rest / factor[j, j]
-                else:
-                    factor[i, i] = math.sqrt(rest) if rest > _SINGULAR * matrix[i, i] else math.nan
-                    log_determinant += 2 * math.log(factor[i, i])
-    return log_determinant
 
 
 @inlined

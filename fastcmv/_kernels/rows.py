@@ -3,7 +3,7 @@
 import math
 
 from fastcmv._numba.arrays import Floats
-from fastcmv._numba.jit import kernel
+from fastcmv._numba.jit import inlined, kernel
 
 
 @kernel
@@ -16,6 +16,12 @@ def fill(row: Floats, value: float) -> None:
 def copy(row: Floats, source: Floats) -> None:
     for i in range(row.size):
         row[i] = source[i]
+
+
+@kernel
+def copy_rows(rows: Floats, source: Floats, lanes: int) -> None:
+    for i in range(len(rows)):
+        copy(rows[i, :lanes], source[i])
 
 
 @kernel
@@ -54,3 +60,12 @@ def all_finite(row: Floats) -> bool:
     for i in range(row.size):
         finite &= abs(row[i]) < math.inf
     return finite
+
+
+@inlined
+def any_number(row: Floats) -> bool:
+    """Whether any value is not NaN."""
+    found = False
+    for i in range(row.size):
+        found |= not math.isnan(row[i])
+    return found

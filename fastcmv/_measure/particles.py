@@ -1,4 +1,8 @@
-"""The cloud as the engine holds it: in tiles that each fit in a core's first-level cache."""
+"""The cloud as the engine holds it: in tiles that each fit in a core's first-level cache.
+
+Tiled memory has the shape (tiles, rows, tile size). A *row* holds one number for each particle of
+a tile, and a particle's place in it is its *lane*.
+"""
 
 import math
 
@@ -6,8 +10,8 @@ import numpy as np
 
 from fastcmv._compiler.frame import Frame, Scope, Shape
 from fastcmv._compiler.loops import FAILURE_WORDS
-from fastcmv._numba.arrays import Floats, Floats1, Floats2, Floats3, aligned_zeros
-from fastcmv._numba.jit import inlined
+from fastcmv._numba.arrays import Floats, Floats1, Floats2, Floats3, Integers1, aligned_zeros
+from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import MAX_THREADS
 
@@ -15,18 +19,27 @@ from fastcmv._numba.threads import MAX_THREADS
 class Worker(Frame):
     """A thread's frame, with its working memory."""
 
+    number: int  # its place in the memory of `Particles.new_scratch`
     tile: int
     log_weights: Floats1  # of the live lanes
     scratch: Floats2  # for the results of tile loops
+    # No phase needs more than one of these two and ``z``, so they share a row of the cache.
+    noise: Floats1
+    weights: Floats1
+    temporary: Floats1  # a row that holds nothing from one call to the next
     work: Floats1  # for the bits that normals are made from
 
 
 class Particles(Struct):
     n: int
     whole: int  # N: more than n, if other MPI ranks hold the rest
-    x: Floats3  # (tiles, components, tile size)
-    spare: Floats3  # resampling fills it, and swaps it with x
+    x: Floats3
+    attached: Floats3  # other rows that belong to a particle, and go to its children
+    # Resampling fills these two, and swaps them with the two above.
+    spare: Floats3
+    spare_attached: Floats3
     swapped: bool
+    ancestors: Integers1  # of the last resampling; empty unless something reads them
     log_weights: Floats1  # not normalised
     equal: bool  # all log-weights are zero
     log_total: float  # of the weights, as of the last sweep that summed them
@@ -37,68 +50,122 @@ class Particles(Struct):
     threads: int
 
     def __init__(self, n: int, shape: Shape) -> None:
-        self.shape, self.components = shape, math.prod(shape)
+        self.shape = shape
+        self.components = math.prod(shape)
         self.tile_size = tile_size(self.components)
         self.tiles = -(-n // self.tile_size)
-        super().__init__(n=n, whole=n, x=self.new_rows(self.components), threads=1)
-        self.log_weights = aligned_zeros(n)
-        self.equal, self.log_total = True, math.log(n)
+        self.n_workers = min(MAX_THREADS, self.tiles)
+        self.n_attached = 0
+        super().__init__(
+            n=n,
+            whole=n,
+            x=self.new_rows(self.components),
+            log_weights=aligned_zeros(n),
+            equal=True,
+            log_total=math.log(n),
+            threads=1,
+        )
 
     def new_rows(self, rows: int) -> Floats:
-        """Zeroed memory with this many values for each particle."""
+        """Zeroed memory with this many rows for each tile."""
         return aligned_zeros(self.tiles, rows, self.tile_size)
+
+    def new_scratch(self, rows: int) -> Floats:
+        """Zeroed memory with this many rows for each worker."""
+        return aligned_zeros(self.n_workers, rows, self.tile_size)
 
     def hire_workers(self, scratch: int, z: int, previous: int, point: int) -> None:
         """Make a worker for each thread that may run, with so many rows of each kind."""
-        size = self.tile_size
+        z_end = scratch + max(z, 1)
+        previous_end = z_end + previous
         self.workers = [
             Worker(
+                number=number,
                 scope=self.scope,
-                scratch=aligned_zeros(scratch, size),
-                z=aligned_zeros(z, size),
-                previous=aligned_zeros(previous, size),
+                scratch=rows[:scratch],
+                z=rows[scratch:z_end],
+                noise=rows[scratch],
+                weights=rows[scratch],
+                previous=rows[z_end:previous_end],
+                work=rows[-2],
+                temporary=rows[-1],
                 point=aligned_zeros(point),
-                work=aligned_zeros(size // 2),
                 failure=np.zeros(FAILURE_WORDS, np.int64),
             )
-            for _ in range(min(MAX_THREADS, self.tiles))
+            for number, rows in enumerate(self.new_scratch(previous_end + 2))
         ]
 
     def current(self) -> Floats:
         """The tiles that compiled code knows as ``x``."""
         return self.spare if self.swapped else self.x
 
+    def current_attached(self) -> Floats:
+        return self.spare_attached if self.swapped else self.attached
+
     def write(self, first: int, x: Floats) -> None:
         """Set the states from particle ``first`` on."""
-        size, d = self.tile_size, self.components
-        if head := min(-first % size, len(x)):
-            self.current()[first // size].T[first % size :][:head] = x[:head].reshape(head, d)
-            first, x = first + head, x[head:]
-        whole, rest = divmod(len(x), size)
-        tiles = self.current()[first // size :].swapaxes(1, 2)
-        tiles[:whole] = x[: whole * size].reshape(whole, size, d)
-        if rest:
-            tiles[whole, :rest] = x[whole * size :].reshape(rest, d)
+        write_tiles(self.current(), first, x)
 
     def states(self, *, copy: bool) -> Floats:
-        """The states with a row for each particle. Without ``copy`` they may be a view."""
-        if not self.shape:  # tiles of one row lie end to end
-            return np.array(self.current().ravel()[: self.n], copy=copy)
-        tiles = self.current()[..., : self.n].swapaxes(1, 2)
-        tiles = np.array(tiles, order="C", copy=copy or None)
-        return tiles.reshape(-1, *self.shape)[: self.n]
+        """The states, one particle after another. Without ``copy`` they may be a view."""
+        return read_tiles(self.current(), self.n, copy=copy).reshape(self.n, *self.shape)
 
 
 def tile_size(components: int) -> int:
+    """Long rows spread a loop's fixed cost; short ones keep a wide state in the cache."""
     return 1024 if components == 1 else 512 if components <= 4 else 256 if components <= 16 else 128
+
+
+def write_tiles(tiles: Floats, first: int, values: Floats) -> None:
+    """Fill tiled memory from particle ``first`` on, with one particle's numbers after another's."""
+    if tiles.shape[1] == 1:  # tiles of one row lie end to end
+        tiles.reshape(-1)[first : first + len(values)] = values.reshape(-1)
+    else:
+        copy_into_tiles(tiles, first, np.ascontiguousarray(values).reshape(len(values), -1))
+
+
+def read_tiles(tiles: Floats, n: int, *, copy: bool = True) -> Floats:
+    """Tiled memory with the shape (n, rows). Without ``copy`` it may be a view."""
+    if tiles.shape[1] == 1:
+        return np.array(tiles.reshape(-1, 1)[:n], copy=copy)
+    values = np.empty((n, tiles.shape[1]))
+    copy_from_tiles(tiles, 0, values)
+    return values
+
+
+@kernel
+def copy_into_tiles(tiles: Floats, first: int, values: Floats) -> None:
+    """``values[i]`` goes to particle ``first + i``."""
+    tile, lane = divmod(first, tiles.shape[2])
+    for i in range(len(values)):
+        for row in range(values.shape[1]):
+            tiles[tile, row, lane] = values[i, row]
+        tile, lane = _next_lane(tiles, tile, lane)
+
+
+@kernel
+def copy_from_tiles(tiles: Floats, first: int, values: Floats) -> None:
+    """``values[i]`` comes from particle ``first + i``."""
+    tile, lane = divmod(first, tiles.shape[2])
+    for i in range(len(values)):
+        for row in range(values.shape[1]):
+            values[i, row] = tiles[tile, row, lane]
+        tile, lane = _next_lane(tiles, tile, lane)
+
+
+@inlined
+def _next_lane(tiles: Floats, tile: int, lane: int) -> tuple[int, int]:
+    return (tile, lane + 1) if lane + 1 < tiles.shape[2] else (tile + 1, 0)
 
 
 @inlined
 def select_tile(worker: Worker, particles: Particles, tile: int) -> None:
     """Point a worker at a tile."""
-    x = particles.x[tile]
-    first = tile * x.shape[1]
-    lanes = min(x.shape[1], particles.n - first)
-    worker.tile, worker.first, worker.lanes = tile, first, lanes
-    worker.x, worker.local = x, particles.local[tile]
-    worker.log_weights = particles.log_weights[first : first + lanes]
+    size = particles.x.shape[2]
+    worker.tile = tile
+    worker.first = tile * size
+    worker.lanes = min(size, particles.n - worker.first)
+    worker.x = particles.x[tile]
+    worker.local = particles.local[tile]
+    worker.attached = particles.attached[tile]
+    worker.log_weights = particles.log_weights[worker.first : worker.first + worker.lanes]

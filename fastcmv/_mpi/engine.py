@@ -1,36 +1,36 @@
 """The ordinary engine on one rank's share, with an exchange wherever it reads the whole cloud."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from fastcmv._engine.engine import Engine
+from fastcmv._engine.parts import RunParts
 from fastcmv._engine.run import Run
 from fastcmv._errors import ModelError
-from fastcmv._measure.columns import Columns, Weights
+from fastcmv._kernels.moments import FIRST, TOTAL
+from fastcmv._measure.columns import Columns, Weights, fill_weights
 from fastcmv._measure.conditional import ConditionalMean, RegressionPass, RulePass
 from fastcmv._measure.convolution import Binning, Convolution, ConvolutionPass
 from fastcmv._measure.grid import MOST_EXACT
 from fastcmv._measure.moments import Covariance, Mean, Variance
 from fastcmv._measure.order import Quantile, QuantilePass
 from fastcmv._measure.particles import Particles
-from fastcmv._measure.sums import SumsPass
-from fastcmv._measure.term import Term
+from fastcmv._measure.planner import TermPlanner
+from fastcmv._measure.sums import Sums, SumsPass, merge, run_sums_pass
+from fastcmv._measure.term import Pass, Term
 from fastcmv._mpi import binned, quantiles
-from fastcmv._mpi.callback import InPython, TaskFailed, _call_python
 from fastcmv._mpi.ranks import Ranks
-from fastcmv._mpi.resampling import Resampling, weigh
-from fastcmv._mpi.sums import (
-    PooledSums,
-    PooledSumsPass,
-    PooledWeights,
-    Pooling,
-    fields_of,
-    merge_and_pool,
-)
-from fastcmv._numba.arrays import Integers
-from fastcmv._numba.structs import address_of
+from fastcmv._mpi.resampling import Resampling
+from fastcmv._numba.arrays import Integers, Integers1
+from fastcmv._numba.jit import kernel
+from fastcmv._numba.procedures import MachineCode
+from fastcmv._numba.structs import Struct
+from fastcmv._numba.threads import parallel_for
 
 _BINNED = Convolution, ConditionalMean
 _TERMS = Mean, Variance, Covariance, Quantile, *_BINNED
@@ -49,47 +49,166 @@ def require_poolable(argument: str, terms: Mapping[str, Term], n: int) -> None:
 
 
 class RankEngine(Engine):
-    def join(self, ranks: Ranks, edges: Integers) -> None:
-        """Become a share of the cloud. ``edges`` says where each begins, and ends with N."""
-        run, self._errors = self.run, list[BaseException]()
-        in_python = functools.partial(InPython, errors=self._errors)
-        pooled = functools.cache(functools.partial(self._pooled, ranks))
-        self.scope.origin = edges[ranks.rank]
-        for stage in (run.each_step, run.each_row):
-            pooling = in_python(Pooling(ranks, stage.sums, self.particles))
-            stage.sums = PooledSums(**fields_of(stage.sums), merge=run.merge, pooling=pooling)
-            stage.passes = [pooled(task) for task in stage.passes]
-        run.merge = address_of(merge_and_pool, PooledSums._numba_type_, Particles._numba_type_)
-        jitters: Any = run.after_resampling
-        for jitter in jitters:
-            jitter.moments = pooled(jitter.moments)
-        if run.resample and (method := self.builder.options.resample):
-            run.resample = address_of(weigh, Run._numba_type_)
-            run.after_resampling = [in_python(Resampling(ranks, run, method, edges)), *jitters]
+    """``edges`` says where each rank's share begins, and ends with N."""
 
-    def _pooled(self, ranks: Ranks, procedure: Any) -> Any:
-        (task,) = procedure.args
-        if isinstance(task, Columns):
-            return procedure
-        twins: dict[type, Callable[..., Any]] = {
-            SumsPass: PooledSumsPass,
-            Weights: PooledWeights,
-            QuantilePass: quantiles.PooledQuantiles,
-            RulePass: quantiles.PooledBandwidth,
-            Binning: binned.PooledBinning,
-            ConvolutionPass: functools.partial(
-                binned.PooledConvolution, planner=self.builder.planner
-            ),
-            RegressionPass: binned.PooledRegression,
-        }
-        return functools.partial(
-            _call_python, InPython(twins[type(task)](ranks, task), self._errors)
-        )
+    def __init__(self, ranks: Ranks, edges: Integers, *arguments: Any, **options: Any) -> None:
+        self._errors: list[BaseException] = []
+        join = functools.partial(_join_ranks, ranks, edges, self._errors)
+        super().__init__(*arguments, **options, plugins=[join])
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
         with super().explaining():
             try:
                 yield
-            except TaskFailed:  # with no error, ctypes swallowed a Ctrl-C as the task began
+            except _ExchangeFailed:  # with no error, ctypes swallowed a Ctrl-C as the call began
                 raise self._errors.pop() if self._errors else KeyboardInterrupt from None
+
+
+def _join_ranks(ranks: Ranks, edges: Integers, errors: list[Any], parts: RunParts) -> None:
+    """The plugin: all that reads the whole cloud gets a twin that asks the other ranks."""
+    bound = parts.bound
+    particles = bound.particles
+    particles.scope.origin = edges[ranks.rank]
+
+    def in_python(work: Callable[[], None]) -> Callable[[], None]:
+        return functools.partial(_call_python, _InPython(work, errors))
+
+    @functools.cache  # the two stages share passes
+    def pooled(procedure: Any) -> Callable[[], None]:
+        (task,) = procedure.args
+        if isinstance(task, Columns) or not isinstance(task, Pass):
+            return procedure  # it reads this rank's particles alone
+        return in_python(_pooled_pass(ranks, task, bound.terms))
+
+    for stage in (bound.each_step, bound.each_row):
+        stage.passes = [pooled(procedure) for procedure in stage.passes]
+    parts.after_resampling = [pooled(procedure) for procedure in parts.after_resampling]
+    pooling = _SweepPooling(
+        each_step=in_python(_PooledSums(ranks, bound.each_step.sums, particles)),
+        each_row=in_python(_PooledSums(ranks, bound.each_row.sums, particles)),
+    )
+    parts.after_merge.append(functools.partial(_pool_sweep, pooling))
+    if parts.resample and parts.options.resample:
+        parts.resample = in_python(Resampling(ranks, particles, parts.options.resample, edges))
+
+
+def _pooled_pass(ranks: Ranks, task: Pass, terms: TermPlanner) -> Callable[[], None]:
+    twins: dict[type, Callable[..., Any]] = {
+        SumsPass: _PooledSumsPass,
+        Weights: _PooledWeights,
+        QuantilePass: quantiles.PooledQuantiles,
+        RulePass: quantiles.PooledBandwidth,
+        Binning: binned.PooledBinning,
+        ConvolutionPass: functools.partial(binned.PooledConvolution, planner=terms),
+        RegressionPass: binned.PooledRegression,
+    }
+    return twins[type(task)](ranks, task)
+
+
+# From the compiled step into Python, where mpi4py is
+
+
+class _ExchangeFailed(Exception):
+    """Stands in for an exception on its way through compiled code."""
+
+
+class _InPython(Struct):
+    callback: Callable[[], None]
+    done: Integers1
+
+    def __init__(self, work: Callable[[], None], errors: list[BaseException]) -> None:
+        """An exception from ``work`` goes to ``errors``, and the step raises `_ExchangeFailed`."""
+        done = np.zeros(1, np.int64)  # an array, so that the callback closes no cycle through self
+
+        @ctypes.CFUNCTYPE(ctypes.c_int32)
+        def guarded() -> int:
+            try:
+                work()
+                done[0] = 1
+            except BaseException as error:
+                errors.append(error)
+            return 0
+
+        self._guarded = guarded
+        address = ctypes.c_void_p.from_buffer(guarded).value or 0
+        super().__init__(callback=MachineCode(address), done=done)
+
+
+@kernel
+def _call_python(call: _InPython) -> None:
+    call.done[0] = 0
+    call.callback()
+    if not call.done[0]:
+        raise _ExchangeFailed
+
+
+# Moments and weights of the whole cloud
+
+
+class _SweepPooling(Struct):
+    each_step: Callable[[], None]
+    each_row: Callable[[], None]
+
+
+@kernel
+def _pool_sweep(pooling: _SweepPooling, run: Run) -> None:
+    if run.ends_row:
+        pooling.each_row()
+    else:
+        pooling.each_step()
+
+
+class _PooledSums:
+    """Turns this rank's merged sums into those of all. A rank's merge like one more tile's."""
+
+    def __init__(self, ranks: Ranks, sums: Sums, particles: Particles) -> None:
+        self._ranks = ranks
+        self._own = sums
+        self._particles = particles
+        self._all = Sums(**{name: getattr(sums, name) for name in Sums._numba_type_.fields})
+        self._all.tiles = np.zeros((ranks.size, sums.summary.size))
+        products = FIRST + 2 * sums.sources.size
+        self._centred = np.r_[FIRST + 1 : products : 2, products : sums.summary.size]
+
+    def __call__(self) -> None:
+        summary = self._own.summary
+        if summary[TOTAL] == 0:  # its moments are 0 / 0, but only a tile's own NaN is a fault
+            summary[FIRST:] = np.where(np.isfinite(self._own.tiles[:, FIRST:]).all(0), 0, np.nan)
+        with np.errstate(all="ignore"):
+            summary[self._centred] *= summary[TOTAL]
+        self._all.tiles[:] = self._ranks.stack(summary)
+        merge(self._all, self._particles)
+
+
+class _PooledSumsPass:
+    def __init__(self, ranks: Ranks, task: SumsPass) -> None:
+        self._task = task
+        self._pool = _PooledSums(ranks, task.sums, task.particles)
+
+    def __call__(self) -> None:
+        run_sums_pass(self._task)
+        self._pool()
+
+
+@kernel
+def _exponentiate(task: Weights) -> None:
+    parallel_for(fill_weights, task.particles.threads, (task,))
+
+
+class _PooledWeights:
+    """Flat weights that sum to one over all the ranks."""
+
+    def __init__(self, ranks: Ranks, task: Weights) -> None:
+        self._ranks = ranks
+        self._task = task
+
+    def __call__(self) -> None:
+        task = self._task
+        particles = task.particles
+        if not particles.equal:
+            _exponentiate(task)
+            task.values[:] *= 1 / self._ranks.stack(task.totals.sum()).sum()
+        elif not task.equal:
+            task.values[:] = 1 / particles.whole
+        task.equal = particles.equal

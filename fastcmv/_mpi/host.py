@@ -1,18 +1,18 @@
-"""A filter whose particles are shared among the ranks of a communicator."""
+"""Work that the ranks of a communicator share: one filter's particles, or many whole runs."""
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from fastcmv._data.clock import Clock
 from fastcmv._data.numbers import read_only
 from fastcmv._data.schedule import Schedule
-from fastcmv._engine.cloud import draw_particles
-from fastcmv._engine.engine import Engine, Snapshot
+from fastcmv._engine.cloud import Snapshot, draw_particles
+from fastcmv._engine.engine import Engine
 from fastcmv._engine.options import Options
-from fastcmv._engine.progress import Progress
+from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._kernels.random import NORMAL_BLOCK
 from fastcmv._measure.particles import Particles
 from fastcmv._model import Model
@@ -21,9 +21,11 @@ from fastcmv._mpi.engine import RankEngine, require_poolable
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._mpi.share import CloudShare
 from fastcmv._numba.arrays import Integers
+from fastcmv._result import Result
 from fastcmv._runs import identity
 from fastcmv._runs.checkpoint import Checkpoint
 from fastcmv._runs.host import Host
+from fastcmv._runs.requests import Group, read_groups
 
 
 class RankHost(Host):
@@ -55,7 +57,8 @@ class RankHost(Host):
 
     def _cut(self, n: int) -> Integers:
         """Shares begin with a block of normals, so a particle has the noise of one process."""
-        blocks, size = -(-n // NORMAL_BLOCK), self._ranks.size
+        blocks = -(-n // NORMAL_BLOCK)
+        size = self._ranks.size
         if blocks < size:
             raise ValueError(
                 f"n_particles = {n} is too few for {size} ranks: give each {NORMAL_BLOCK} or more"
@@ -68,18 +71,8 @@ class RankHost(Host):
     def draw(self, model: Model, n: int, key: int) -> Particles:
         return draw_particles(model, n, key, span=self._span)
 
-    def engine(
-        self,
-        model: Model,
-        particles: Particles,
-        options: Options,
-        clock: Clock,
-        key: int,
-        seed: int,
-    ) -> Engine:
-        engine = RankEngine.of(model, particles, options, clock, key, seed)
-        engine.join(self._ranks, self._edges)
-        return engine
+    def engine(self, *arguments: Any, **options: Any) -> Engine:
+        return RankEngine(self._ranks, self._edges, *arguments, **options)
 
     def cloud(self, snapshot: Snapshot) -> Any:
         x, log_weights, log_total = snapshot[:3]
@@ -92,3 +85,29 @@ class RankHost(Host):
 
     def read(self, path: str | os.PathLike[str]) -> Checkpoint:
         return storage.read(self._ranks, self._cut, path)
+
+
+def deal_out(
+    comm: Any,
+    runs: Iterable[Any],
+    progress: Progress,
+    run_groups: Callable[[list[Group], Progress], dict[int, Result]],
+) -> dict[int, Result]:
+    """All the results, by the run's number. Each group is dealt in turn, so the work is even."""
+    with (ranks := Ranks(comm)).together():
+        check_progress(progress)
+        groups = read_groups(runs)
+        listed = [(group, request) for group in groups for request in group.requests]
+        ranks.require_same(
+            runs=[
+                (number, group.options, dict(model.params)) for group, (number, model, _) in listed
+            ]
+        )
+        own = []
+        dealt = 0
+        for group in groups:
+            if requests := group.requests[(ranks.rank - dealt) % ranks.size :: ranks.size]:
+                own.append(group._replace(requests=requests))
+            dealt += len(group.requests)
+        parts = ranks.collect(run_groups(own, progress if ranks.rank == 0 else False))
+        return {number: result for part in parts for number, result in part.items()}

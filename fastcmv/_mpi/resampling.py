@@ -1,16 +1,14 @@
 """Resample the whole cloud, and move only the children that their own rank has no room for.
 
-Each rank finds the ends (see `kernels.resampling`) of its own particles, as a stretch of those of
+Each rank finds the ends (see `_kernels.resampling`) of its own particles, as a stretch of those of
 the whole cloud.
 """
 
 import math
-import weakref
 
 import numpy as np
 
 from fastcmv._engine.resample import take_children, to_weights
-from fastcmv._engine.run import Run
 from fastcmv._kernels.resampling import (
     BLOCK,
     METHODS,
@@ -19,15 +17,11 @@ from fastcmv._kernels.resampling import (
     draw_in_blocks,
     split_blocks,
 )
+from fastcmv._measure.particles import Particles
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.jit import kernel
 from fastcmv._numba.threads import parallel_for
-
-
-@kernel
-def weigh(run: Run) -> None:
-    parallel_for(to_weights, run.particles.threads, (run.particles,))
 
 
 @kernel
@@ -56,7 +50,8 @@ def _draw_all(
 
 def _deal(draws: int, weights: Floats, *seed: int) -> Floats:
     """Multinomial counts. NumPy gives the last weight whatever is left, so none may be zero."""
-    counts, live = np.zeros(weights.size), weights > 0
+    counts = np.zeros(weights.size)
+    live = weights > 0
     if draws:
         rng = np.random.default_rng([word % 2**64 for word in seed])
         counts[live] = rng.multinomial(draws, weights[live] / weights.sum())
@@ -64,32 +59,38 @@ def _deal(draws: int, weights: Floats, *seed: int) -> Floats:
 
 
 class Resampling:
-    """Follows `weigh`. ``edges`` says where each rank's share begins, and ends with N."""
+    """``edges`` says where each rank's share begins, and ends with N."""
 
-    def __init__(self, ranks: Ranks, run: Run, method: str, edges: Integers) -> None:
-        self._ranks, self._method, self._edges = ranks, method, edges
-        self._run = weakref.ref(run)  # in a cycle, the particles would outlive their filter
-        self._particles, self._size = run.particles, int(edges[-1])
-        self._blocks = -(-run.particles.n // BLOCK)
+    def __init__(self, ranks: Ranks, particles: Particles, method: str, edges: Integers) -> None:
+        self._ranks = ranks
+        self._particles = particles
+        self._method = method
+        self._edges = edges
+        self._size = int(edges[-1])
+        self._blocks = -(-particles.n // BLOCK)
 
     def __call__(self) -> None:
-        particles, scope = self._particles, self._particles.scope
+        particles = self._particles
+        scope = particles.scope
+        rank = self._ranks.rank
+        to_weights(particles)
+        ends = particles.log_weights
         by = self._by_strata if self._method in ("systematic", "stratified") else self._by_draws
-        ends, rank = particles.log_weights, self._ranks.rank
         firsts = by(ends, scope.key, scope.row, particles.threads).astype(np.int64)
         children = np.diff(firsts)
         if firsts[rank]:
             ends -= firsts[rank]
         arrived = self._ranks.send(self._parcels(ends, children - np.diff(self._edges)))
         ends[-1] = max(ends[-1], particles.n)  # any parent will do where the arrivals go
-        take_children(self._run())
+        take_children(particles)
         if arrived.size:
             rows = arrived.reshape(-1, 1 + particles.components)
             particles.write(children[rank], rows[:, 1:].repeat(rows[:, 0].astype(np.int64), axis=0))
 
     def _by_strata(self, ends: Floats, key: int, step: int, threads: int) -> Floats:
         """The very points of one process. Returns each rank's first child, and then N."""
-        offsets, rank = np.zeros(self._blocks + 1), self._ranks.rank
+        offsets = np.zeros(self._blocks + 1)
+        rank = self._ranks.rank
         _cumulate_all(ends, offsets, threads)
         block = BLOCK * np.flatnonzero(offsets[1:]).max(initial=0)
         last_with_weight = block + ends[block : block + BLOCK].argmax()
@@ -109,7 +110,9 @@ class Resampling:
 
     def _by_draws(self, ends: Floats, key: int, step: int, threads: int) -> Floats:
         """One multinomial draw that all the ranks make alike, and one of each over its blocks."""
-        (sure, left), unit, rank = np.zeros((2, self._blocks)), math.inf, self._ranks.rank
+        sure, left = np.zeros((2, self._blocks))
+        unit = math.inf  # the weight of one sure child; multinomial resampling has none
+        rank = self._ranks.rank
         _split_all(ends, unit, sure, left, threads)
         if self._method == "residual":
             unit = self._ranks.stack(left.sum()).sum() / self._size
@@ -123,7 +126,8 @@ class Resampling:
 
     def _parcels(self, ends: Floats, surplus: Integers) -> dict[int, Floats]:
         """Laid end to end, the ranks' spare children fill the ranks' empty places."""
-        particles, rank = self._particles, self._ranks.rank
+        particles = self._particles
+        rank = self._ranks.rank
         before = surplus[:rank].clip(0).sum()
         places = np.r_[0, (-surplus).clip(0)].cumsum()
         cuts = particles.n + (places - before).clip(0, max(surplus[rank], 0))
@@ -133,7 +137,8 @@ class Resampling:
 
     def _parents(self, ends: Floats, first: float, stop: float) -> Floats:
         """For a stretch of children, a row for each parent: its count, and then its state."""
-        low, high = ends.searchsorted(float(first), "right"), ends.searchsorted(float(stop)) + 1
+        low = ends.searchsorted(float(first), "right")
+        high = ends.searchsorted(float(stop)) + 1
         counts = np.diff(ends[low:high].clip(max=stop), prepend=first)
         live = np.flatnonzero(counts)
         tile, lane = np.divmod(low + live, self._particles.tile_size)

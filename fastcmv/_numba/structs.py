@@ -19,7 +19,6 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     NativeValue,
     infer_getattr,
-    intrinsic,
     lower_getattr_generic,
     lower_setattr_generic,
     models,
@@ -28,7 +27,7 @@ from numba.extending import (
 )
 
 from fastcmv._numba.arrays import data_address
-from fastcmv._numba.procedures import WORD, ProcedureType, address_of, emit_call
+from fastcmv._numba.procedures import WORD, ProcedureType
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _CACHE_LINE = 8  # words
@@ -98,6 +97,8 @@ class Struct:
         cls._numba_type_ = StructType(f"{cls.__module__}.{cls.__qualname__}")
         hints = cls.__annotations__
         own = {name: _numba_type(hint, cls) for name, hint in hints.items()}
+        if repeated := own.keys() & base.fields.keys():
+            raise TypeError(f"{cls.__name__} declares {repeated} again, which its base has")
         cls._numba_type_.lay_out(base, own)
         for name, kind in own.items():
             if isinstance(kind, ProcedureType) and not _is_optional(hints[name]):
@@ -220,7 +221,8 @@ def borrow_array(context: Any, builder: Any, kind: Any, data: Any, shape: list[A
     itemsize = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     strides = [functools.reduce(builder.mul, shape[i + 1 :], itemsize) for i in range(kind.ndim)]
     array = context.make_array(kind)(context, builder)
-    array.data, array.itemsize = data, itemsize
+    array.data = data
+    array.itemsize = itemsize
     array.nitems = functools.reduce(builder.mul, shape, WORD(1))
     array.shape = cgutils.pack_array(builder, shape, WORD)
     array.strides = cgutils.pack_array(builder, strides, WORD)
@@ -230,7 +232,8 @@ def borrow_array(context: Any, builder: Any, kind: Any, data: Any, shape: list[A
 @lower_getattr_generic(StructType)
 def load_field(context: Any, builder: Any, kind: StructType, struct: Any, name: str) -> Any:
     """Emit a read of ``struct.name``."""
-    field, at = kind.fields[name], kind.offsets[name]
+    field = kind.fields[name]
+    at = kind.offsets[name]
     if field == types.boolean:
         return cgutils.is_not_null(builder, builder.load(_slot(builder, struct, at, WORD)))
     if not isinstance(field, types.Array):
@@ -244,7 +247,8 @@ def store_field(
     context: Any, builder: Any, kind: StructType, struct: Any, name: str, value: Any
 ) -> None:
     """Emit ``struct.name = value``."""
-    field, at = kind.fields[name], kind.offsets[name]
+    field = kind.fields[name]
+    at = kind.offsets[name]
     if isinstance(field, types.Array):
         array = context.make_array(field)(context, builder, value)
         words = [array.data, *cgutils.unpack_tuple(builder, array.shape)]
@@ -256,35 +260,13 @@ def store_field(
 
 @lower_setattr_generic(StructType)
 def _assign(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
-    (kind, given), (struct, value) = signature.args, arguments
+    kind, given = signature.args
+    struct, value = arguments
     value = context.cast(builder, value, given, kind.fields[name])
     store_field(context, builder, kind, struct, name, value)
-
-
-@intrinsic
-def call(_: Any, address: Any, *kinds: Any) -> Any:
-    """``call(address, a, b)`` runs the procedure that `address_of` found for those very types."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        values = cgutils.unpack_tuple(builder, arguments[1])
-        emit_call(context, builder, arguments[0], tuple(signature.args[1]), values)
-
-    return types.none(types.int64, types.StarArgTuple.from_types(kinds)), generate
 
 
 def emit_struct(builder: Any, kind: StructType) -> Any:
     """Emit a zeroed struct that lives until the current function returns."""
     words = cgutils.alloca_once(builder, ir.ArrayType(WORD, kind.words), zfill=True)
     return builder.bitcast(words, WORD.as_pointer())
-
-
-class Task(Struct):
-    """A struct that carries its own procedure: ``call(task.procedure, task)`` runs it.
-
-    The caller is compiled without knowing the procedure, and a run loads only those that it uses.
-    """
-
-    procedure: int
-
-    def __init__(self, procedure: Any, **values: Any) -> None:
-        super().__init__(procedure=address_of(procedure, self._numba_type_), **values)

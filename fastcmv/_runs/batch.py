@@ -4,16 +4,18 @@ import numpy as np
 
 from fastcmv._cloud import Cloud
 from fastcmv._compiler.names import by_name
-from fastcmv._engine.build import flat_params
+from fastcmv._engine.bound_model import flat_params
+from fastcmv._engine.cloud import require_shape
 from fastcmv._engine.engine import Engine
 from fastcmv._engine.run import Run
-from fastcmv._errors import ModelError
-from fastcmv._kernels.rows import copy, fill
+from fastcmv._engine.step import reset, step
+from fastcmv._kernels.rows import copy, copy_rows
 from fastcmv._kernels.seeds import Stream, stream_key
+from fastcmv._measure.particles import copy_from_tiles, copy_into_tiles
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats2, Floats3, Integers1
 from fastcmv._numba.jit import inlined, kernel
-from fastcmv._numba.structs import Struct, call
+from fastcmv._numba.structs import Struct
 from fastcmv._result import Result
 
 
@@ -32,7 +34,7 @@ class Batch(Struct):
 
     def __init__(self, engine: Engine, count: int) -> None:
         """``engine`` stands at the start of the first run. `add` gives the others."""
-        particles, self._engine, self.seeds = engine.particles, engine, [engine.seed]
+        particles = engine.particles
         super().__init__(
             run=engine.run,
             keys=np.empty(count, np.int64),
@@ -43,65 +45,35 @@ class Batch(Struct):
             log_total=particles.log_total,
             tables=np.empty((count, *engine.run.table.shape)),
         )
+        self._engine = engine
+        self._seeds = [engine.seed]
         self._states = self.x.reshape(count, particles.n, *particles.shape)
 
     def add(self, model: Model, seed: int) -> None:
         """A run whose model differs from the first one's in its values only."""
-        at, key, first = len(self.seeds), stream_key(seed, Stream.FILTER), 0
-        self.keys[at], states = key, self._states[at]
-        if model is not self._engine.builder.model:
+        at = len(self._seeds)
+        key = self.keys[at] = stream_key(seed, Stream.FILTER)
+        if model is not self._engine.model:
             self.params[at] = flat_params(model)
+        states = self._states[at]
+        first = 0
         for block in model.initial.blocks(len(states), key, by_name(model.params)):
-            if block.shape[1:] != states.shape[1:]:
-                raise ModelError(f"initial changed its shape: {states.shape}, then {block.shape}")
+            require_shape(block, self._engine.particles)
             states[first : first + len(block)] = block
             first += len(block)
-        self.seeds.append(seed)
+        self._seeds.append(seed)
 
     def results(self) -> list[Result]:
-        engine, results = self._engine, []
-        ends = zip(self.seeds, self.tables, self._states, self.log_weights, self.equal, strict=True)
-        for engine.seed, engine.run.table, x, log_weights, equal in ends:
-            result = engine.result(Cloud._adopt(x, None if equal else log_weights))
+        engine = self._engine
+        results = []
+        for at, seed in enumerate(self._seeds):
+            engine.seed = seed
+            engine.run.table = self.tables[at]
+            log_weights = None if self.equal[at] else self.log_weights[at]
+            result = engine.result(Cloud._adopt(self._states[at], log_weights))
             result.times = result.times.copy()  # no two results share what can be changed
             results.append(result)
         return results
-
-
-@inlined
-def _begin(batch: Batch) -> None:
-    """What `Replay.start` does, for the next run."""
-    run, at = batch.run, batch.done
-    particles, scope, x = run.particles, run.particles.scope, batch.x[at]
-    size = particles.x.shape[2]
-    for tile in range(len(particles.x)):
-        states = x[tile * size : (tile + 1) * size]
-        for component in range(x.shape[1]):
-            for lane in range(len(states)):
-                particles.x[tile, component, lane] = states[lane, component]
-    copy(particles.log_weights, batch.log_weights[at])
-    particles.equal, particles.log_total = batch.equal[at] != 0, batch.log_total
-    copy(scope.params, batch.params[at])
-    fill(scope.latest, 0.0)
-    scope.key, scope.now, run.stale = batch.keys[at], run.edges[0], True
-    run.log_mass = run.log_likelihood = scope.dt = 0.0
-    run.row = run.segment = run.substep = scope.step = scope.row = 0
-
-
-@inlined
-def _end(batch: Batch) -> None:
-    run, at = batch.run, batch.done
-    particles, x = run.particles, batch.x[at]
-    size = particles.x.shape[2]
-    for tile in range(len(particles.x)):
-        states = x[tile * size : (tile + 1) * size]
-        for component in range(x.shape[1]):
-            for lane in range(len(states)):
-                states[lane, component] = particles.x[tile, component, lane]
-    copy(batch.log_weights[at], particles.log_weights)
-    batch.equal[at] = particles.equal
-    for line in range(len(run.table)):
-        copy(batch.tables[at, line], run.table[line])
 
 
 @kernel
@@ -109,11 +81,31 @@ def advance_batch(batch: Batch, steps: int) -> int:
     """Take at most so many steps, and return the number of runs that are left."""
     run = batch.run
     for _ in range(steps):
-        call(run.step, run)
+        step(run)
         if run.row == len(run.data):
-            _end(batch)
+            _keep_run(batch, batch.done)
             batch.done += 1
             if batch.done == len(batch.keys):
                 break
-            _begin(batch)
+            _start_run(batch, batch.done)
     return len(batch.keys) - batch.done
+
+
+@inlined
+def _start_run(batch: Batch, at: int) -> None:
+    particles = batch.run.particles
+    copy_into_tiles(particles.x, np.int64(0), batch.x[at])
+    copy(particles.log_weights, batch.log_weights[at])
+    particles.equal = batch.equal[at] != 0
+    particles.log_total = batch.log_total
+    copy(particles.scope.params, batch.params[at])
+    reset(batch.run, batch.keys[at])
+
+
+@inlined
+def _keep_run(batch: Batch, at: int) -> None:
+    particles = batch.run.particles
+    copy_from_tiles(particles.x, np.int64(0), batch.x[at])
+    copy(batch.log_weights[at], particles.log_weights)
+    batch.equal[at] = particles.equal
+    copy_rows(batch.tables[at], batch.run.table, len(batch.run.data))

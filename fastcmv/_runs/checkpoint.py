@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcmv._data.clock import Clock
-from fastcmv._engine.engine import Snapshot
+from fastcmv._engine.cloud import Snapshot
 from fastcmv._numba.arrays import Floats
 
 FORMAT, VERSION = "fastcmv checkpoint", 1

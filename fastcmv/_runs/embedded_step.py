@@ -5,6 +5,7 @@ very machine code that `run_filter` does.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -14,21 +15,27 @@ from numba.extending import intrinsic, overload
 
 from fastcmv._data.steps import DOUBLE, MAX_STEPS, steps_in
 from fastcmv._engine.run import Run
+from fastcmv._engine.step import rewind, step as engine_step
 from fastcmv._kernels.rows import copy
+from fastcmv._measure.particles import copy_from_tiles
 from fastcmv._numba.arrays import Floats, Floats1
 from fastcmv._numba.jit import inlined, kernel
-from fastcmv._numba.structs import WORD, call
+from fastcmv._numba.procedures import WORD
+from fastcmv._numba.structs import Struct
 
 TIME, HEAD = 2, 3  # a state begins with the address of its run, its own address, and its time
 
 
-class Handled(Run):
-    step_to: int
-    longest: float
+class EmbeddedRun(Struct):
+    """A run with a schedule of one row, which each step rewrites."""
+
+    run: Run
+    step_to: Callable[["EmbeddedRun"], None]
+    longest_step: float
     discrete: bool
     on_path: bool
-    broken: bool
-    head: Floats1
+    broken: bool  # a step has failed
+    head: Floats1  # of the state
     given_inputs: Floats1
     seen_params: Floats1  # as of the last step
 
@@ -44,56 +51,69 @@ def _addresses(_: Any, state: Any) -> Any:
         return context.make_tuple(builder, signature.return_type, [run, here])
 
     if isinstance(state, types.Record) and "_run" in state.fields:
-        return types.Tuple([Handled._numba_type_, types.int64])(state), generate
+        return types.Tuple([EmbeddedRun._numba_type_, types.int64])(state), generate
     return None
 
 
 @inlined
-def _run_of(state: Any) -> Handled:
-    run, here = _addresses(state)
+def _embedded_run(state: Any) -> EmbeddedRun:
+    embedded, here = _addresses(state)
     if here != state["_home"]:
         raise ValueError("this is a copy of a state; pass the state itself as an argument")
-    return run
+    return embedded
 
 
 @inlined
-def _take_changes(run: Handled) -> None:
+def _take_changes(embedded: EmbeddedRun) -> None:
+    """Check the parameters and inputs that the user may have written since the last step."""
+    run = embedded.run
     params = run.particles.scope.params
     for i in range(params.size):
-        if params[i] != run.seen_params[i]:
+        if params[i] != embedded.seen_params[i]:
             if math.isnan(params[i]):
                 raise ValueError("a parameter of the state is NaN")
-            run.seen_params[i], run.stale = params[i], True
-    for i in range(run.given_inputs.size):
-        if math.isnan(run.given_inputs[i]):
+            embedded.seen_params[i] = params[i]
+            run.stale = True
+    for i in range(embedded.given_inputs.size):
+        if math.isnan(embedded.given_inputs[i]):
             raise ValueError("an input of the state is NaN")
-    copy(run.inputs[0], run.given_inputs)
-    copy(run.inputs[1], run.given_inputs)
+    copy(run.inputs[0], embedded.given_inputs)
+    copy(run.inputs[1], embedded.given_inputs)
 
 
 @kernel
-def step_to(run: Handled) -> None:
-    """Write a schedule of one row, which ends at ``edges[1]``, and walk it."""
-    scope, end, data = run.particles.scope, run.edges[1], run.data[0]
-    if run.broken:
+def step_to(embedded: EmbeddedRun) -> None:
+    """Finish the schedule of one row, which ends at ``edges[1]``, and walk it."""
+    run = embedded.run
+    scope = run.particles.scope
+    end = run.edges[1]
+    if embedded.broken:
         raise ValueError("an earlier step of this state failed; restart it")
-    if not (scope.now < end < math.inf or (end == scope.now and not run.on_path)):
+    if not (scope.now < end < math.inf or (end == scope.now and not embedded.on_path)):
         raise ValueError("t must be finite and lie after the state's time")
-    steps, whole = steps_in(scope.now, end, run.longest, DOUBLE)
-    if run.discrete and not whole and end > scope.now:
+    steps, whole = steps_in(scope.now, end, embedded.longest_step, DOUBLE)
+    if embedded.discrete and not whole and end > scope.now:
         raise ValueError("a transition that does not name dt needs a whole number of steps")
     if scope.step + steps > MAX_STEPS:
         raise ValueError("a run can take at most 2^32 steps")
-    for channel in range(data.size):
-        if math.isinf(data[channel]):
+    for channel in range(run.data.shape[1]):
+        if math.isinf(run.data[0, channel]):
             raise ValueError("y is infinite; NaN means missing")
-        run.levels[0, channel] = data[channel] + (scope.latest[channel] if run.on_path else 0.0)
-    _take_changes(run)
-    run.edges[0], run.steps[0], run.segments[1] = scope.now, steps, end > scope.now
-    run.row, run.segment, run.broken, scope.explains = 0, 0, True, False
+        before = scope.latest[channel] if embedded.on_path else 0.0
+        run.levels[0, channel] = run.data[0, channel] + before
+    _take_changes(embedded)
+    run.edges[0] = scope.now
+    run.steps[0] = steps
+    run.segments[1] = end > scope.now
+    rewind(run)
+
+    embedded.broken = True  # unless the steps get to their end
+    scope.explains = False  # no Python stands between this and the user's own loop
     while run.row == 0:
-        call(run.step, run)
-    run.head[TIME], run.broken, scope.explains = end, False, True
+        engine_step(run)
+    scope.explains = True
+    embedded.broken = False
+    embedded.head[TIME] = end
 
 
 def _as_channels(y: Any) -> Any:
@@ -111,23 +131,15 @@ def step(state: Any, t: float, y: Any) -> None:
 
     ``y`` is a number, or a tuple or array with one for each channel. NaN means missing.
     """
-    run, channels = _run_of(state), _as_channels(y)
+    embedded = _embedded_run(state)
+    run = embedded.run
+    channels = _as_channels(y)
     if len(channels) != run.data.shape[1]:
         raise ValueError("y must have one number for each channel; see compile(channels=)")
     for channel in range(len(channels)):
         run.data[0, channel] = channels[channel]
     run.edges[1] = t
-    call(run.step_to, run)
-
-
-@kernel(allocates=True)
-def _states(run: Handled) -> Floats:
-    tiles, size = run.particles.x, run.particles.x.shape[2]
-    x = np.empty((run.particles.n, tiles.shape[1]))
-    for i in range(len(x)):
-        for component in range(x.shape[1]):
-            x[i, component] = tiles[i // size, component, i % size]
-    return x
+    embedded.step_to(embedded)
 
 
 def _shaped_like(x: Floats, mean: Any) -> Floats:
@@ -142,13 +154,16 @@ def _choose_shape(x: Any, mean: Any) -> Any:
 @kernel(allocates=True)
 def particles(state: Any) -> Floats:
     """A copy of the states, of shape (N,) or (N, d)."""
-    return _shaped_like(_states(_run_of(state)), state["mean"])
+    cloud = _embedded_run(state).run.particles
+    x = np.empty((cloud.n, cloud.x.shape[1]))
+    copy_from_tiles(cloud.x, np.int64(0), x)
+    return _shaped_like(x, state["mean"])
 
 
 @kernel(allocates=True)
 def weights(state: Any) -> Floats:
     """A copy of the normalised weights."""
-    cloud = _run_of(state).particles
+    cloud = _embedded_run(state).run.particles
     return np.exp(cloud.log_weights - cloud.log_total)
 
 
@@ -161,7 +176,7 @@ def _restart_in_python(address: int, seed: int) -> None:
 @numba.njit
 def restart(state: Any, seed: int) -> None:
     """Go back to the start with a new initial cloud. This takes the GIL: `initial` is Python."""
-    _run_of(state)
+    _embedded_run(state)
     address = state["_run"]
     with numba.objmode():
         _restart_in_python(address, seed)

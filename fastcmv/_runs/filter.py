@@ -9,11 +9,10 @@ import numpy as np
 
 from fastcmv._cloud import Cloud
 from fastcmv._data.clock import Clock
-from fastcmv._data.inputs import Inputs
 from fastcmv._data.observations import Observations
-from fastcmv._data.schedule import Schedule, plan
-from fastcmv._engine.diagnosis import warn_of_collapse
-from fastcmv._engine.engine import Engine, Snapshot, require_pairing
+from fastcmv._engine.bound_model import DataLayout
+from fastcmv._engine.cloud import Snapshot
+from fastcmv._engine.engine import Engine, ScheduledData, schedule_data
 from fastcmv._engine.options import Options
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._errors import ModelError
@@ -23,7 +22,7 @@ from fastcmv._model import Model
 from fastcmv._result import Result
 from fastcmv._runs import identity
 from fastcmv._runs.checkpoint import Checkpoint
-from fastcmv._runs.forecast import forecast_options, plan_forecast
+from fastcmv._runs.forecast import forecast_options, run_forecast
 from fastcmv._runs.host import host_for
 
 
@@ -58,13 +57,16 @@ class Filter:
                 model, n_particles, dt, resample, ess_threshold, record, scheme, jitter
             )
             self._begin(model, options, self._host.settle_seed(seed), progress)
-            self._particles = self._host.draw(model, options.n_particles, self._key)
+            key = stream_key(self._seed, Stream.FILTER)
+            self._particles = self._host.draw(model, options.n_particles, key)
 
     def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
         check_progress(progress)
         self._host.admit(model, options)
-        self._model, self._options, self._progress = model, options, self._host.progress(progress)
-        self._seed, self._key = seed, stream_key(seed, Stream.FILTER)
+        self._model = model
+        self._options = options
+        self._progress = self._host.progress(progress)
+        self._seed = seed
         self._first_params = dict(model.params)
         self._clock: Clock | None = None
         self._engine: Engine | None = None
@@ -109,21 +111,23 @@ class Filter:
         before = None
         try:
             with self._host.together():
-                schedule, clock = self._plan(observations, inputs)
+                data = schedule_data(self._model, observations, self._options, inputs, self._clock)
                 before = self._kept()
-                result, snapshot = self._run(schedule, clock, copy=True)
+                result, snapshot = self._filter(data, copy=True)
         except BaseException:
             if before is not None:
                 self._rewind(before)
             raise
-        self._clock, self._snapshot = clock, snapshot
+        self._clock = data.clock
+        self._snapshot = snapshot
         return result
 
     def set_params(self, /, **params: Any) -> None:
         """Use these values from the next update on. Nothing is compiled again."""
         model = self._model.with_params(**params)
         for name in params:
-            old, new = np.shape(self._model.params[name]), np.shape(model.params[name])
+            old = np.shape(self._model.params[name])
+            new = np.shape(model.params[name])
             if old != new:
                 raise ModelError(f"params[{name!r}] must keep its shape {old}, but has {new}")
         self._model = model
@@ -146,28 +150,28 @@ class Filter:
         with self._host.together():
             if self._clock is None:
                 raise ValueError("a forecast starts from the last observation: call update first")
-            snapshot, model, host = self._kept(), self._model, self._host
-            options = forecast_options(model, self._options, snapshot, quantiles, dt)
-            schedule, clock = plan_forecast(model, options, self._clock, times, inputs)
-            host.agree_on(model, options, schedule)
-            particles = snapshot.particles(options.n_particles)
-            key = stream_key(self._seed, Stream.FORECAST)
-            engine = host.engine(model, particles, options, clock, key, self._seed)
-            engine.restore(snapshot)
-            engine.load(schedule)
-            engine.walk(self._progress)
-            return engine.result(host.cloud(engine.snapshot(copy=False)))
+            snapshot = self._kept()
+            options = forecast_options(self._model, self._options, snapshot, quantiles, dt)
+            start = self._clock, snapshot
+            return run_forecast(
+                self._host, self._model, options, self._seed, start, times, inputs, self._progress
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. The file is replaced whole or not at all."""
         options: dict[str, Any] = vars(self._options) | {"seed": self._seed}
         records = list(options.pop("record"))
         with self._host.together():
-            model, params = self._description(), dict(self._model.params)
-            state = self._clock, self._kept()
-            self._host.write(
-                path, Checkpoint(options, records, model, self._first_params, params, *state)
+            saved = Checkpoint(
+                options=options,
+                records=records,
+                model=self._description(),
+                first_params=self._first_params,
+                params=dict(self._model.params),
+                clock=self._clock,
+                snapshot=self._kept(),
             )
+            self._host.write(path, saved)
 
     @classmethod
     def load(
@@ -202,9 +206,11 @@ class Filter:
         model = self._model
         identity.require_same(saved.model, identity.describe(model, ()), path)
         identity.require_params(model.params, [saved.params, saved.first_params], path)
-        self._model, self._first_params = model.with_params(**saved.params), saved.first_params
+        self._model = model.with_params(**saved.params)
+        self._first_params = saved.first_params
         self._rewind(saved.snapshot)
-        self._clock, self._snapshot = saved.clock, saved.snapshot
+        self._clock = saved.clock
+        self._snapshot = saved.snapshot
         if saved.clock is not None:
             self._engine = self._build(saved.clock)
             identity.require_same(saved.model, self._description(), path)
@@ -212,33 +218,28 @@ class Filter:
 
     def _description(self) -> dict[str, Any]:
         return identity.describe(
-            self._model, self._engine.builder.functions() if self._engine else ()
+            self._model, self._engine.bound.functions() if self._engine else ()
         )
 
-    def _plan(self, observations: Observations, inputs: Any) -> tuple[Schedule, Clock]:
-        if self._clock is None and isinstance(observations, Observations):
-            require_pairing(self._model, observations)
-        dt, discrete = self._options.dt, self._model.discrete
-        return plan(observations, self._clock, dt=dt, discrete=discrete, inputs=Inputs.of(inputs))
-
-    def _run(self, schedule: Schedule, clock: Clock, *, copy: bool) -> tuple[Result, Snapshot]:
-        self._host.agree_on(self._model, self._options, schedule)
-        engine = self._engine = self._engine or self._build(clock)
-        engine.load(schedule)
+    def _filter(self, data: ScheduledData, *, copy: bool) -> tuple[Result, Snapshot]:
+        """Without ``copy``, the snapshot and the last cloud are views of the engine's memory."""
+        self._host.agree_on(self._model, self._options, data.schedule)
+        engine = self._engine = self._engine or self._build(data.clock)
+        engine.load(data.schedule)
         engine.walk(self._progress)
         snapshot = engine.snapshot(copy=copy)
-        result = engine.result(self._host.cloud(snapshot))
-        warn_of_collapse(result, self._options.n_particles, self._options.resample is not None)
-        return result, snapshot
+        return engine.checked_result(self._host.cloud(snapshot)), snapshot
 
     def _build(self, clock: Clock) -> Engine:
+        layout = DataLayout.of(clock)
         return self._host.engine(
-            self._model, self._particles, self._options, clock, self._key, self._seed
+            self._model, self._options, layout, self._seed, particles=self._particles
         )
 
     def _rewind(self, snapshot: Snapshot) -> None:
         if self._clock is None or self._engine is None:  # the next data may be of another kind
-            self._particles, self._engine = snapshot.particles(self._options.n_particles), None
+            self._particles = snapshot.particles(self._options.n_particles)
+            self._engine = None
         else:
             self._engine.restore(snapshot)
 
@@ -295,4 +296,5 @@ def run_filter(
         comm=comm,
     )
     with live._host.together():
-        return live._run(*live._plan(observations, inputs), copy=False)[0]
+        data = schedule_data(model, observations, live._options, inputs)
+        return live._filter(data, copy=False)[0]

@@ -5,10 +5,9 @@ import os
 from typing import Any
 
 from fastcmv._cloud import Cloud
-from fastcmv._data.clock import Clock
 from fastcmv._data.schedule import Schedule
-from fastcmv._engine.cloud import draw_particles
-from fastcmv._engine.engine import Engine, Snapshot
+from fastcmv._engine.cloud import Snapshot, draw_particles
+from fastcmv._engine.engine import Engine
 from fastcmv._engine.options import Options
 from fastcmv._engine.progress import Progress
 from fastcmv._kernels.seeds import settle_seed
@@ -40,16 +39,8 @@ class Host:
     def draw(self, model: Model, n: int, key: int) -> Particles:
         return draw_particles(model, n, key)
 
-    def engine(
-        self,
-        model: Model,
-        particles: Particles,
-        options: Options,
-        clock: Clock,
-        key: int,
-        seed: int,
-    ) -> Engine:
-        return Engine.of(model, particles, options, clock, key, seed)
+    def engine(self, *arguments: Any, **options: Any) -> Engine:
+        return Engine(*arguments, **options)
 
     def cloud(self, snapshot: Snapshot) -> Cloud:
         return snapshot.cloud()

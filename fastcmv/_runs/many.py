@@ -1,25 +1,64 @@
-"""Many runs across the cores."""
+"""Many runs across the cores, on the package's one pool of Python threads."""
 
 import bisect
-import concurrent.futures
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import Any, TypeVar
 
 from fastcmv._engine.diagnosis import warn_of_collapse
-from fastcmv._engine.progress import SLICE, Progress, check_progress, in_slices, next_slice
+from fastcmv._engine.engine import Engine, ScheduledData, schedule_data
+from fastcmv._engine.progress import SLICE, Progress, check_progress, next_slice, progress_bar
 from fastcmv._engine.run import ESS
 from fastcmv._numba.threads import MAX_THREADS, WORK_PER_THREAD, reserve_threads
 from fastcmv._result import Result
 from fastcmv._runs.batch import Batch, advance_batch
 from fastcmv._runs.filter import run_filter
-from fastcmv._runs.replay import Plan, Replay, plan_run
 from fastcmv._runs.requests import Group, Request, name_the_run, naming_the_run, read_groups
 
-_BATCH_RUNS, _BATCH_WORK = 32, 2e6  # at most; the work is in particle-steps
+T = TypeVar("T")
+
+# The most runs and particle-steps in a batch. Larger batches return to Python less often, and
+# smaller ones even out the threads.
+_BATCH_RUNS = 32
+_BATCH_WORK = 2e6
 _STEP_WORK = 64  # a step's fixed cost, in particles
+_LARGE = 8 * MAX_THREADS  # threads' worth of work in a step, from which a run wastes none of them
+
+
+class Pool(contextlib.ExitStack):
+    """Up to ``most`` threads, for jobs that each drive an engine of their own.
+
+    A job looks at ``stopped`` between its slices of steps. It is set when the block ends, for
+    whatever reason.
+    """
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.stopped = False
+        self.threads = self.enter_context(reserve_threads(most * WORK_PER_THREAD))
+        self._executor = futures.ThreadPoolExecutor(self.threads, "fastcmv")
+        self.callback(self._stop)
+
+    def _stop(self) -> None:
+        self.stopped = True
+        self._executor.shutdown(wait=False, cancel_futures=True)  # Ctrl-C waits for no compilation
+
+    def map(
+        self, job: Callable[[Any], T], items: Iterable[Any], poll: Callable[[], None]
+    ) -> list[T]:
+        """``job`` of each item. Meanwhile this thread calls ``poll``, and answers Ctrl-C."""
+        started = [self._executor.submit(job, item) for item in items]
+        waiting = set(started)
+        while waiting:
+            done, waiting = futures.wait(waiting, SLICE, futures.FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            poll()
+        return [future.result() for future in started]
 
 
 def run_many(runs: Iterable[Any], *, progress: Progress = "auto", comm: Any = None) -> list[Result]:
@@ -38,153 +77,148 @@ def run_many(runs: Iterable[Any], *, progress: Progress = "auto", comm: Any = No
         check_progress(progress)
         results = _run_groups(read_groups(runs), progress)
     else:
-        from fastcmv._mpi.many import deal_out  # importing mpi4py starts MPI
+        from fastcmv._mpi.host import deal_out  # here, since importing mpi4py starts MPI
 
         results = deal_out(comm, runs, progress, _run_groups)
     return [results[number] for number in range(len(results))]
 
 
 def _run_groups(groups: list[Group], progress: Progress) -> dict[int, Result]:
-    crew = _Crew(groups)
-    crew.run(progress)
-    for group in crew.large:
+    """The small runs go side by side, and then each large one takes all the cores."""
+    queue = _RunQueue(groups)
+    queue.run_small(progress)
+    for group in queue.large:
         for number, model, seed in group.requests:
             own: dict[str, Any] = {"model": model, "seed": seed, "progress": progress}
             with naming_the_run(number):
-                crew.results[number] = run_filter(**group.arguments | own)
-    return crew.results
+                queue.results[number] = run_filter(**group.arguments | own)
+    return queue.results
 
 
-class _Crew:
-    """Threads that take turns in Python, so one prepares a batch while the others compute."""
+class _RunQueue:
+    """The runs that are left, and the results so far."""
 
     def __init__(self, groups: list[Group]) -> None:
         self._sizes = sorted(group.options.n_particles for group in groups for _ in group.requests)
+        self.large: list[Group] = []
+        self._small: list[Group] = []
+        for group in groups:
+            is_large = self.is_large(group, group.options.n_particles)
+            (self.large if is_large else self._small).append(group)
+        self.total = sum(len(group.requests) for group in self._small)
         self.results: dict[int, Result] = {}
-        self.large = [group for group in groups if self.is_large(group, group.options.n_particles)]
-        self._groups = [
-            each for each in groups if not self.is_large(each, each.options.n_particles)
-        ]
-        self.done, self.total = 0, sum(len(group.requests) for group in self._groups)
-        self.turn, self.stopped = threading.Lock(), False
         self.least_ess: dict[Any, tuple[float, int, Group]] = {}  # for each structure
+        self.lock = threading.Lock()  # one thread prepares a batch while the others compute
 
     def is_large(self, group: Group, work: float) -> bool:
         """Whether a run of so much ``work`` a step is faster on all the cores than on one."""
-        usable = work // WORK_PER_THREAD
+        usable_threads = work // WORK_PER_THREAD
         peers = len(self._sizes) - bisect.bisect_left(self._sizes, group.options.n_particles)
-        return usable >= 8 * MAX_THREADS or min(usable, MAX_THREADS) > peers
+        return usable_threads >= _LARGE or min(usable_threads, MAX_THREADS) > peers
 
-    def run(self, progress: Progress) -> None:
-        with reserve_threads(self.total * WORK_PER_THREAD) as threads:
-            self.batches = self._cut(threads)
-            pool = concurrent.futures.ThreadPoolExecutor(threads, "fastcmv")
-            try:
-                hands = [pool.submit(_Hand(self).work) for _ in range(threads)]
-                in_slices(
-                    lambda _: len(concurrent.futures.wait(hands, SLICE).not_done),
-                    lambda: (self.done, self.total),
-                    progress,
-                    unit="run",
-                )
-            finally:
-                self.stopped = True
-                pool.shutdown(wait=False)  # Ctrl-C need not wait for a compilation
-        for hand in hands:
-            hand.result()
+    def run_small(self, progress: Progress) -> None:
+        with (
+            progress_bar(progress, lambda: (len(self.results), self.total), "run") as show,
+            Pool(self.total) as pool,
+        ):
+            self.batches = self._cut(pool.threads)
+            runners = [_BatchRunner(self, pool) for _ in range(pool.threads)]
+            pool.map(_BatchRunner.work, runners, show)
         for _, number, group in self.least_ess.values():
-            n, resamples = group.options.n_particles, group.options.resample is not None
-            warn_of_collapse(self.results[number], n, resamples, f"runs[{number}]: ")
+            warn_of_collapse(self.results[number], group.options, f"runs[{number}]: ")
 
-    def _cut(self, threads: int) -> Iterator[tuple[Group, Plan, list[Request]]]:
+    def _cut(self, threads: int) -> Iterator[tuple[Group, ScheduledData]]:
         """Batches shrink towards the end, so that the threads finish together."""
         left = self.total
-        for group in self._groups:
-            given, requests, first = group.arguments, group.requests, 0
-            with naming_the_run(requests[0].number):
-                plan = plan_run(
+        for group in self._small:
+            given = group.arguments
+            with naming_the_run(group.requests[0].number):
+                data = schedule_data(
                     given["model"], given["observations"], group.options, given["inputs"]
                 )
-            steps = int(plan.schedule.steps.sum()) + 1
+            steps = int(data.schedule.steps.sum()) + 1
             fitting = _BATCH_WORK / (steps * (group.options.n_particles + _STEP_WORK))
-            while first < len(requests):
+            first = 0
+            while first < len(group.requests):
                 size = math.ceil(min(_BATCH_RUNS, fitting, left / (2 * threads)))
-                batch = requests[first : first + size]
-                first, left = first + size, left - len(batch)
-                yield group, plan, batch
+                requests = group.requests[first : first + size]
+                first += size
+                left -= len(requests)
+                yield group._replace(requests=requests), data
 
 
-class _Hand:
+class _BatchRunner:
     """One thread. It keeps its engine for as long as the runs fit it."""
 
-    def __init__(self, crew: _Crew) -> None:
-        self._crew, self._steps = crew, 1
-        self._fits: Any = None
+    def __init__(self, queue: _RunQueue, pool: Pool) -> None:
+        self._queue = queue
+        self._pool = pool
+        self._engine_fits: Any = None
+        self._slice_steps = 1  # carries over from one batch to the next
 
     def work(self) -> None:
-        crew = self._crew
-        try:
-            with crew.turn:
-                batch = self._prepare()
-            while batch and self._walk(batch):
-                with crew.turn:
-                    self._hand_in(batch)
-                    batch = self._prepare()
-        except BaseException:
-            crew.stopped = True
-            raise
+        with self._queue.lock:
+            batch = self._next_batch()
+        while batch and self._walk(batch):
+            with self._queue.lock:
+                self._collect(batch)
+                batch = self._next_batch()
 
-    def _prepare(self) -> Batch | None:
-        crew = self._crew
-        while not crew.stopped and (taken := next(crew.batches, None)):
-            self._group, plan, self._requests = taken
-            self._fit_engine(plan)
-            if not crew.is_large(self._group, self._replay.engine.work):
-                return self._fill()
-            # Few particles, but costly terms or many cells.
-            crew.large.append(self._group._replace(requests=self._requests))
-            crew.total -= len(self._requests)
+    def _next_batch(self) -> Batch | None:
+        queue = self._queue
+        while not self._pool.stopped and (taken := next(queue.batches, None)):
+            self._group, data = taken
+            first, *others = self._group.requests
+            with naming_the_run(first.number):
+                self._start_engine(first, data)
+            if not queue.is_large(self._group, self._engine.work):
+                return self._fill(others)
+            queue.large.append(self._group)  # few particles, but costly terms or many cells
+            queue.total -= len(self._group.requests)
         return None
 
-    def _fit_engine(self, plan: Plan) -> None:
-        (structure, options, given, _), (number, model, _) = self._group, self._requests[0]
-        if (structure, plan.layout) != self._fits:
-            with naming_the_run(number):
-                self._replay = Replay(model, given["observations"], options, given["inputs"])
-            self._fits, self._steps = (structure, plan.layout), 1
-        self._replay.schedule, self._replay.clock = plan
+    def _start_engine(self, request: Request, data: ScheduledData) -> None:
+        needed = self._group.structure, data.layout, tuple(data.layout.inputs)
+        if needed == self._engine_fits:
+            self._engine.restart(request.model, request.seed)
+        else:
+            options = self._group.options
+            self._engine: Engine = Engine(request.model, options, data.layout, request.seed)
+            self._engine_fits = needed
+            self._slice_steps = 1
+        self._engine.load(data.schedule)
 
-    def _fill(self) -> Batch:
-        number, model, seed = self._requests[0]
-        try:
-            batch = Batch(self._replay.start(model, seed), len(self._requests))
-            for number, model, seed in self._requests[1:]:  # noqa: B007 - an error needs it
+    def _fill(self, others: list[Request]) -> Batch:
+        batch = Batch(self._engine, 1 + len(others))
+        for number, model, seed in others:
+            try:  # cheaper than `naming_the_run`, in a loop that tiny runs spend their time in
                 batch.add(model, seed)
-        except Exception as error:
-            name_the_run(error, number)
-            raise
+            except Exception as error:
+                name_the_run(error, number)
+                raise
         return batch
 
     def _walk(self, batch: Batch) -> bool:
-        """Whether it got to the end. The length of a slice carries over to the next batch."""
+        """Whether it got to the end."""
         try:
-            while not self._crew.stopped:
+            while not self._pool.stopped:
                 began = time.perf_counter()
-                if not advance_batch(batch, self._steps):
+                if not advance_batch(batch, self._slice_steps):
                     return True
-                self._steps = next_slice(self._steps, time.perf_counter() - began)
+                self._slice_steps = next_slice(self._slice_steps, time.perf_counter() - began)
             return False
         except Exception:
-            engine = self._replay.engine
-            number, _, engine.seed = self._requests[batch.done]
-            with naming_the_run(number), engine.explaining():
+            failed = self._group.requests[batch.done]
+            self._engine.seed = failed.seed
+            with naming_the_run(failed.number), self._engine.explaining():
                 raise
 
-    def _hand_in(self, batch: Batch) -> None:
-        crew, group, ess = self._crew, self._group, batch.tables[:, ESS].min(axis=1)
-        for request, result in zip(self._requests, batch.results(), strict=True):
-            crew.results[request.number] = result
-        crew.done += len(ess)
+    def _collect(self, batch: Batch) -> None:
+        queue = self._queue
+        group = self._group
+        for request, result in zip(group.requests, batch.results(), strict=True):
+            queue.results[request.number] = result
+        ess = batch.tables[:, ESS].min(axis=1)
         worst = int(ess.argmin())
-        found = ess.item(worst), self._requests[worst].number, group
-        crew.least_ess[group.structure] = min(crew.least_ess.get(group.structure, found), found)
+        found = ess.item(worst), group.requests[worst].number, group
+        queue.least_ess[group.structure] = min(queue.least_ess.get(group.structure, found), found)

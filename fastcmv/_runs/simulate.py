@@ -1,6 +1,8 @@
 """Simulate a model's true state and the data that it gives rise to."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,16 +14,21 @@ from fastcmv._data.inputs import Inputs
 from fastcmv._data.numbers import as_float, as_floats
 from fastcmv._data.observations import Observations
 from fastcmv._data.schedule import Schedule, count_steps, plan
-from fastcmv._engine.options import Options
+from fastcmv._engine.bound_model import DataLayout
+from fastcmv._engine.diagnosis import warn_of_collapse
+from fastcmv._engine.engine import Engine
+from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress, check_progress
-from fastcmv._errors import ModelError
+from fastcmv._errors import FilterError, ModelError
 from fastcmv._kernels.memory import room_for
-from fastcmv._kernels.seeds import settle_seed
+from fastcmv._kernels.seeds import Stream, settle_seed
 from fastcmv._measure.term import Term
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._result import Result
-from fastcmv._runs.simulator import Simulator
+from fastcmv._runs.truth import Emitter, TruthAndFilter, advance_together, finish_rows_apart
+
+_DOUBLES_A_STEP = 24.0  # about: the schedules, the tables and the data of a one-dimensional model
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -86,11 +93,13 @@ def simulate(
         raise ValueError("simulate needs dt, the longest step")
     if model.has("log_density") and not model.has("sample"):
         raise ModelError("to simulate samples, give the model sample=, which draws y given x")
-    t0, seed = as_float(t0, "t0"), settle_seed(seed)
+    t0 = as_float(t0, "t0")
+    seed = settle_seed(seed)
     all_times, kept = _times(model, t0, t_end, options.dt or 1.0, times)
     schedule, kept, shapes = _blank_schedule(model, all_times, kept, t0, options, inputs)
-    simulator = Simulator(model, options, seed, shapes, channels)
-    signal, data, law = simulator.run(schedule, kept, progress)
+    observed = None if channels is None else (whole_number(channels, "channels"),)
+    layout = DataLayout("samples" if model.has("sample") else "path", observed, shapes)
+    signal, data, law = _Simulator(model, options, seed, kept, progress).run(layout, schedule)
     if model.has("sample"):
         observations = Observations.from_samples(data, all_times, t0=t0)
     else:
@@ -118,7 +127,7 @@ def _times(model: Model, t0: float, t_end: Any, dt: float, given: Any) -> tuple[
             raise ValueError(f"times must go beyond t0 = {t0}")
     steps = count_steps(marks[:-1], marks[1:], dt)
     kept = np.concatenate([[0], np.cumsum(steps)])
-    with room_for(24.0 * kept[-1], f"a simulation of {kept[-1]} steps"):
+    with room_for(_DOUBLES_A_STEP * kept[-1], f"a simulation of {kept[-1]} steps"):
         times = np.interp(np.arange(kept[-1] + 1), kept, marks)
     if given is not None:
         return times, kept
@@ -137,7 +146,83 @@ def _blank_schedule(
     parsed = Inputs.of(inputs)
     schedule, clock = plan(blank, None, dt=options.dt, discrete=model.discrete, inputs=parsed)
     if not model.has("sample"):  # a row for each step, also where inputs have broken one
-        rows, kept = len(schedule.edges), schedule.segments[1:][kept]
+        rows = len(schedule.edges)
+        kept = schedule.segments[1:][kept]
         schedule = schedule._replace(times=schedule.edges, segments=np.r_[0, :rows])
         schedule.steps[:] = 1
     return schedule, kept, clock.input_shapes
+
+
+@dataclasses.dataclass
+class _Simulator:
+    """Drives the truth, and the filter that gives it its measure."""
+
+    model: Model
+    options: Options
+    seed: int
+    kept: Integers  # the rows of the schedule that the user gets
+    progress: Progress
+
+    def run(self, layout: DataLayout, blank: Schedule) -> tuple[Floats, Floats, Any]:
+        """The signal at the rows kept, the data of all rows, and the law or a way to get it."""
+        lender = self._new_filter(layout, finish_rows_apart) if self.model.measure else None
+        emitter = Emitter()
+        truth = Engine(
+            self.model,
+            Options.checked(self.model, 1, self.options.dt, resample=None),
+            layout,
+            self.seed,
+            stream=Stream.TRUTH,
+            plugins=[emitter.plug_in],
+            lender=lender,
+        )
+        shape = (len(blank.times), truth.bound.channels)
+        with room_for(3.0 * math.prod(shape), f"a simulation of {shape[0]} rows"):
+            unseen, data, levels = (np.full(shape, np.nan) for _ in range(3))
+        emitter.data = data
+        schedule = blank._replace(data=data, levels=levels)
+        truth.load(schedule._replace(data=unseen))
+        if lender:
+            lender.load(schedule)
+            self._walk_together(truth, lender)
+        else:
+            truth.walk(self.progress)
+
+        finite = np.isfinite(data).all(axis=1)
+        finite[0] |= layout.kind == "path"  # no increment ends at the first row
+        if not finite.all():
+            time = blank.times[finite.argmin()]
+            raise FilterError(f"at t = {time:.9g}, sample or sensor gave NaN or an infinite value")
+        layout = layout._replace(observed=truth.bound.observed)
+        law = self._law(lender) if lender else functools.partial(self._filter, layout, schedule)
+        return truth.result(None).mean[self.kept], data.reshape(-1, *truth.bound.observed), law
+
+    def _new_filter(self, layout: DataLayout, *plugins: Any) -> Engine:
+        if layout.kind == "samples" and not self.model.has("log_density"):
+            raise ModelError("the law given the samples needs a log_density beside sample")
+        return Engine(
+            self.model, self.options, layout, self.seed, stream=Stream.LAW, plugins=plugins
+        )
+
+    def _walk_together(self, truth: Engine, lender: Engine) -> None:
+        both = TruthAndFilter(truth=truth.run, filter=lender.run)
+
+        def loop(steps: int) -> int:
+            try:
+                return advance_together(both, steps)
+            except Exception:
+                with truth.explaining() if both.in_truth else contextlib.nullcontext():
+                    raise
+
+        lender.walk(self.progress, loop)
+
+    def _filter(self, layout: DataLayout, schedule: Schedule) -> Result:
+        engine = self._new_filter(layout)
+        engine.load(schedule)
+        engine.walk(self.progress)
+        return self._law(engine)
+
+    def _law(self, engine: Engine) -> Result:
+        result = engine.result(engine.snapshot(copy=False).cloud()).take(self.kept)
+        warn_of_collapse(result, self.options)
+        return result

@@ -4,9 +4,9 @@ from typing import Any
 
 from fastcmv._compiler.report import Verdict, verdict
 from fastcmv._data.observations import Observations
+from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.options import Options
 from fastcmv._model import Model
-from fastcmv._runs.replay import Replay
 
 
 class SpeedReport(dict[str, Verdict]):
@@ -28,6 +28,9 @@ def explain_speed(
     It compiles the model for these observations and `run_filter` options, and runs nothing. One
     slow coefficient slows the others, since they share a loop.
     """
-    engine = Replay(model, observations, Options.checked(model, 1, **options), inputs).engine
-    functions, tile = engine.builder.functions(), engine.particles.tile_size
-    return SpeedReport({bound.function.name: verdict(bound, tile) for bound in functions})
+    checked = Options.checked(model, 1, **options)
+    engine = Engine(model, checked, schedule_data(model, observations, checked, inputs).layout, 0)
+    tile = engine.particles.tile_size
+    return SpeedReport(
+        {each.function.name: verdict(each, tile) for each in engine.bound.functions()}
+    )

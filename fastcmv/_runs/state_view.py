@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from fastcmv._compiler.frame import Bundle, Slot
-from fastcmv._engine.build import Builder
+from fastcmv._engine.bound_model import BoundModel
 from fastcmv._engine.run import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
-from fastcmv._runs.embedded_step import HEAD, TIME, Handled
+from fastcmv._numba.arrays import Floats
+from fastcmv._runs.embedded_step import HEAD, TIME, EmbeddedRun
 
 _LINES = {
     "ess": ESS,
@@ -63,30 +64,39 @@ def _group(name: str, slots: Mapping[str, Slot] | Bundle, shift: int) -> list[Fi
     return [(name, _record(fields), first + shift)] if fields else []
 
 
-def move_into_record(run: Handled, builder: Builder, owner: Any) -> State:
+def _moved(array: Floats, memory: Floats) -> Floats:
+    memory[: array.size] = array
+    return memory[: array.size]
+
+
+def state_view(embedded: EmbeddedRun, bound: BoundModel, owner: Any) -> State:
     """Point the run's arrays into one record, which keeps ``owner`` alive."""
+    run = embedded.run
     scope = run.particles.scope
     sizes = [HEAD, len(run.table), scope.params.size, run.inputs.shape[1], scope.values.size]
+    # Where each part begins.
     table, params, inputs, values, end = np.cumsum(np.maximum(sizes, 1)).tolist()
     words = np.zeros(end)
-    words[:TIME].view(np.int64)[:] = run._address, words.ctypes.data
-    words[params:][: sizes[2]], words[inputs:][: sizes[3]] = scope.params, run.inputs[0]
-    run.head, run.table = words[:table], words[table:params].reshape(-1, 1)
-    scope.params, run.given_inputs = words[params:][: sizes[2]], words[inputs:][: sizes[3]]
-    scope.values, run.seen_params = words[values:], np.zeros(sizes[2])
+    words[:TIME].view(np.int64)[:] = embedded._address, words.ctypes.data
+    embedded.head = words[:table]
+    run.table = words[table:params].reshape(-1, 1)
+    scope.params = _moved(scope.params, words[params:])
+    embedded.given_inputs = _moved(run.inputs[0], words[inputs:])
+    embedded.seen_params = np.zeros(scope.params.size)
+    scope.values = words[values:]
 
-    in_table = table + VALUES - builder.measured
+    in_table = table + VALUES - bound.n_measured
     fields = (
         ("_run", "i8", 0),
         ("_home", "i8", 1),
         ("t", "f8", TIME),
         *((name, "f8", table + line) for name, line in _LINES.items()),
-        _field("mean", builder.mean, in_table),
-        _field("var", builder.var, in_table),
-        *_group("records", builder.records, in_table),
-        *_group("params", builder.params, params),
-        *_group("inputs", builder.inputs, inputs),
-        *_group("m", builder.planner.measure, values),
+        _field("mean", bound.mean, in_table),
+        _field("var", bound.var, in_table),
+        *_group("records", bound.records, in_table),
+        *_group("params", bound.params, params),
+        *_group("inputs", bound.inputs, inputs),
+        *_group("m", bound.terms.measure, values),
     )
     memory = _Memory((1,), _record(fields), words)
     memory.owner = owner

@@ -8,13 +8,19 @@ import numpy as np
 
 from fastcmv._data.numbers import as_float, as_floats
 from fastcmv._data.observations import Observations
+from fastcmv._engine.engine import ScheduledData
 from fastcmv._engine.options import whole_number
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
-from fastcmv._runs.replay import Plan
 from fastcmv.studies._coupling import Coupling, Design, Settings
-from fastcmv.studies._grids import Grid, coarse_grid, longest_step_of, plan_steps, require_refinable
+from fastcmv.studies._grids import (
+    StepGrid,
+    coarse_grid,
+    longest_step_of,
+    plan_steps,
+    require_refinable,
+)
 from fastcmv.studies._table import Convergence
 
 Data = Observations | Iterable[Observations]
@@ -62,7 +68,7 @@ def convergence_in_particles(
                 "the model has no measure terms, so each particle equals its twin; for the error "
                 "of its estimates use fc.studies.advise"
             )
-        families = [(n, [Grid(fine)]) for n in sizes]
+        families = [(n, [StepGrid(fine)]) for n in sizes]
         return _with_true_measure(Design(fine, families), data, exact, reference)
 
     return run_study("n_particles", model, observations, design, **options)
@@ -204,7 +210,9 @@ def _data_sets(given: Any) -> list[Observations]:
     return sets
 
 
-def _fine_plan(model: Model, data: Observations, finest: Any, shortest: float, inputs: Any) -> Plan:
+def _fine_plan(
+    model: Model, data: Observations, finest: Any, shortest: float, inputs: Any
+) -> ScheduledData:
     if data.kind == "path" and finest is not None:
         raise ValueError("finest is for samples: on a path the finest step is the data's own")
     if isinstance(model, Model):

@@ -11,21 +11,18 @@ import numpy as np
 
 from fastcmv._cloud import Cloud
 from fastcmv._data.numbers import as_floats
-from fastcmv._engine.build import Builder
-from fastcmv._engine.cloud import draw_particles
-from fastcmv._engine.diagnosis import warn_of_collapse
-from fastcmv._engine.engine import Engine
+from fastcmv._engine.bound_model import BoundModel
+from fastcmv._engine.engine import Engine, ScheduledData
 from fastcmv._engine.options import Options
 from fastcmv._engine.progress import Progress, in_slices
 from fastcmv._kernels.memory import room_for
-from fastcmv._kernels.seeds import Stream, stream_key
+from fastcmv._kernels.seeds import Stream
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.threads import reserve_threads
-from fastcmv._runs.replay import Plan
 from fastcmv.kernels import wasserstein_1d
-from fastcmv.studies._grids import Grid, require_seen_noise
-from fastcmv.studies._lockstep import Comparison, Family, Lockstep, advance_lockstep
+from fastcmv.studies._grids import StepGrid, require_seen_noise
+from fastcmv.studies._lockstep import Comparison, Family, Lockstep, advance_lockstep, refine_noise
 
 Numbers = dict[str, float]
 
@@ -43,8 +40,8 @@ class Settings:
 class Design(NamedTuple):
     """What runs on one data set: for each seed, a twin of each size with clouds on these grids."""
 
-    fine: Plan
-    families: Sequence[tuple[int, Sequence[Grid]]]
+    fine: ScheduledData
+    families: Sequence[tuple[int, Sequence[StepGrid]]]
     known: Mapping[str, Any] | None = None  # the exact measure
     reference: int = 0  # or the size of the cloud that stands for it
 
@@ -72,7 +69,7 @@ class Coupling:
         self._leader = None
         if design.reference:
             options = Options.checked(settings.model, design.reference)
-            self._leader = self._engine(options, Grid(design.fine), seeds[0], Stream.LAW)
+            self._leader = self._engine(options, StepGrid(design.fine), seeds[0], Stream.LAW)
         rows = len(design.fine.schedule.times)
         doubles = sum((1 + len(grids)) * 6.0 * (n + rows + 1024) for n, grids in design.families)
         with room_for(doubles * len(seeds), f"a study of {len(seeds)} repeats"):
@@ -83,29 +80,28 @@ class Coupling:
         if self._leader:
             self._lockstep.leader, self._lockstep.led = self._leader.run, True
         elif design.known is not None:
-            self._lockstep.known = _laid_out(design.known, self._members[0][1][1].builder, rows)
+            self._lockstep.known = _laid_out(design.known, self._members[0][1][1].bound, rows)
 
     def _engine(
-        self, options: Options, grid: Grid, seed: int, stream: int, lender: Engine | None = None
+        self, options: Options, grid: StepGrid, seed: int, stream: int, lender: Engine | None = None
     ) -> Engine:
-        model, key, (schedule, clock) = self._settings.model, stream_key(seed, stream), grid.plan
-        particles = draw_particles(model, options.n_particles, key)
-        leader = lender.builder if lender else None
-        builder = Builder(model, particles, options, clock.input_shapes, leader)
-        engine = Engine(builder, clock.kind, () if clock.flat else (clock.n_channels,), key, seed)
-        engine.run.motion.refinement = grid.refinement
+        model = self._settings.model
+        plugins = [functools.partial(refine_noise, grid.refinement)] * (grid.refinement > 1)
+        engine = Engine(
+            model, options, grid.plan.layout, seed, stream=stream, plugins=plugins, lender=lender
+        )
         if grid.refinement > 1:
             require_seen_noise(model, engine.run)
-        engine.load(schedule)
+        engine.load(grid.plan.schedule)
         return engine
 
-    def _family(self, n: int, grids: Sequence[Grid], seed: int) -> tuple[Family, list[Engine]]:
+    def _family(self, n: int, grids: Sequence[StepGrid], seed: int) -> tuple[Family, list[Engine]]:
         """None of them resamples, which would break the pairing of the particles."""
         settings, design = self._settings, self._design
         options = Options.checked(settings.model, n, resample=None)
         clouds = [self._engine(options, grid, seed, Stream.FILTER) for grid in grids]
         lender = self._leader if design.known is None else clouds[0]  # that one lends its layout
-        twin = self._engine(options, Grid(design.fine), seed, Stream.FILTER, lender)
+        twin = self._engine(options, StepGrid(design.fine), seed, Stream.FILTER, lender)
         shared = {"alpha": settings.alpha, "beta": settings.beta, "stopping_time": math.inf}
         comparisons = [
             Comparison(cloud=cloud.run, stride=grid.stride, peaks=np.zeros((2, n)), **shared)
@@ -132,7 +128,7 @@ class Coupling:
 
         self._walk(loop)
         if self._leader:
-            warn_of_collapse(self._leader.result(None), self._design.reference, True)
+            self._leader.checked_result(None)
         totals = [_totals(seen) for family, _ in self._members for seen in family.comparisons]
         over_time = [self._by_name(look) for look in looks]
         history = {name: np.stack([at[name] for at in over_time], -1) for name in over_time[0]}
@@ -191,9 +187,9 @@ def _totals(seen: Comparison) -> Numbers:
     return {name: getattr(seen, name) for name in names} | peaks
 
 
-def _laid_out(known: Any, builder: Builder, rows: int) -> Floats:
+def _laid_out(known: Any, bound: BoundModel, rows: int) -> Floats:
     """The exact terms as the scope holds them, a row for each time."""
-    table, slots = np.zeros((rows, builder.measured)), builder.planner.measure
+    table, slots = np.zeros((rows, bound.n_measured)), bound.terms.measure
     if not isinstance(known, Mapping) or set(known) != set(slots):
         raise ValueError(f"exact must return a dict with the model's terms: {', '.join(slots)}")
     for name, slot in slots.items():

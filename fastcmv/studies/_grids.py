@@ -6,26 +6,26 @@ import numpy as np
 
 from fastcmv._data.observations import Observations
 from fastcmv._data.schedule import Schedule
+from fastcmv._engine.engine import ScheduledData, schedule_data
 from fastcmv._engine.options import Options
 from fastcmv._engine.run import Run
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
-from fastcmv._runs.replay import Plan, plan_run
 
 _ROUNDING = 1e-3  # of a fine step; times may have been float32
 _UNSHARED = "so runs with different steps cannot share their noise"
 
 
-class Grid(NamedTuple):
+class StepGrid(NamedTuple):
     """A cloud's schedule, and how it lies on its twin's."""
 
-    plan: Plan
+    plan: ScheduledData
     stride: int = 1  # the twin's rows for each of these
     refinement: int = 1  # and its steps
 
 
-def plan_steps(model: Model, observations: Observations, dt: Any, inputs: Any) -> Plan:
-    return plan_run(model, observations, Options.checked(model, 1, dt), inputs)
+def plan_steps(model: Model, observations: Observations, dt: Any, inputs: Any) -> ScheduledData:
+    return schedule_data(model, observations, Options.checked(model, 1, dt), inputs)
 
 
 def longest_step_of(schedule: Schedule) -> float:
@@ -38,8 +38,8 @@ def _step_ends(schedule: Schedule) -> Floats:
 
 
 def coarse_grid(
-    model: Model, observations: Observations, fine: Plan, dt: float, inputs: Any, name: str
-) -> Grid:
+    model: Model, observations: Observations, fine: ScheduledData, dt: float, inputs: Any, name: str
+) -> StepGrid:
     """Steps of ``dt``, each made of equally many of ``fine``'s. ``name`` is for messages."""
     step, ends = longest_step_of(fine.schedule), _step_ends(fine.schedule)
     count, on_path = round(dt / step), observations.kind == "path"
@@ -52,7 +52,7 @@ def coarse_grid(
         whole = (len(edges) - 1) * count == len(ends) - 1
         single = not on_path or len(edges) == len(coarse)  # inputs may break a gap into steps
         if whole and single and np.abs(cut - ends).max() < _ROUNDING * step:
-            return Grid(plan, count if on_path else 1, count)
+            return StepGrid(plan, count if on_path else 1, count)
     raise ValueError(
         f"{name} gives a step of {dt:g}, which must be 2 or more equal steps of the finest run "
         f"({len(ends) - 1} steps of {step:g}), and must divide "

@@ -1,17 +1,40 @@
 """The compiled loop of a study: clouds that share their noise with a twin, compared at each row."""
 
+import functools
 import math
 
+from fastcmv._engine.noise import draw_normals
+from fastcmv._engine.parts import RunParts
 from fastcmv._engine.run import Run
+from fastcmv._engine.step import step
 from fastcmv._kernels.maths import where
-from fastcmv._kernels.rows import copy, fill
+from fastcmv._kernels.random import Purpose
+from fastcmv._kernels.rows import add_scaled, copy, fill
 from fastcmv._kernels.weights import exponentiate
-from fastcmv._measure.particles import Particles, select_tile
+from fastcmv._measure.particles import Particles, Worker, select_tile
 from fastcmv._numba.arrays import Floats, Floats2
 from fastcmv._numba.jit import inlined, kernel
-from fastcmv._numba.structs import Struct, call
+from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
-from fastcmv._runs.truth import lend_measure
+from fastcmv._runs.truth import lend_terms
+
+
+class _Refinement(Struct):
+    count: int
+
+
+def refine_noise(count: int, parts: RunParts) -> None:
+    """A plugin: each of the run's normals is the scaled sum of so many of a finer run's."""
+    parts.normals = functools.partial(_summed_normals, _Refinement(count=count))
+
+
+@kernel
+def _summed_normals(refinement: _Refinement, row: Floats, worker: Worker, source: int) -> None:
+    count = refinement.count
+    fill(row[: worker.lanes], 0.0)
+    for step_number in range(worker.scope.step * count, (worker.scope.step + 1) * count):
+        draw_normals(worker.temporary, worker, Purpose.MOVE.value, step_number, source)
+        add_scaled(row[: worker.lanes], 1 / math.sqrt(count), worker.temporary)
 
 
 class Comparison(Struct):
@@ -56,7 +79,7 @@ def _weighted_size(particles: Particles) -> float:
     worker, total = particles.workers[0], 0.0
     for tile in range(len(particles.x)):
         select_tile(worker, particles, tile)
-        weights = worker.z[0, : worker.lanes]
+        weights = worker.weights[: worker.lanes]
         exponentiate(weights, worker.log_weights, particles.log_total)
         for component in range(len(worker.x)):
             x, one = worker.x[component], 0.0 if component else 1.0
@@ -82,7 +105,7 @@ def _mean_gap(seen: Comparison, twins: Particles) -> float:
     running = 1.0 if seen.degeneracy <= seen.beta else 0.0
     for tile in range(len(particles.x)):
         select_tile(worker, particles, tile)
-        gaps = worker.z[0, : worker.lanes]
+        gaps = worker.temporary[: worker.lanes]
         fill(gaps, 0.0)
         for component in range(len(worker.x)):
             x, other = worker.x[component], twins.x[tile, component]
@@ -106,7 +129,7 @@ def _compare(seen: Comparison, twin: Run) -> None:
     seen.error = max(seen.error, seen.gap)
     seen.log_mass_error = max(seen.log_mass_error, (cloud.log_mass - twin.log_mass) ** 2)
     apart = 0.0
-    for at in range(cloud.measured, cloud.measured + particles.x.shape[1]):  # the state's mean
+    for at in range(cloud.n_measured, cloud.n_measured + particles.x.shape[1]):  # the state's mean
         apart += (scope.values[at] - twin.particles.scope.values[at]) ** 2
     seen.mean_error = max(seen.mean_error, apart)
 
@@ -116,14 +139,14 @@ def _step_family(family: Family, known: Floats2) -> None:
     """A twin takes one step. If that ends a row which a cloud also has, the cloud catches up."""
     twin, row, family.moving = family.twin, family.twin.row, 1
     if known.size:
-        copy(twin.particles.scope.values[: twin.measured], known[max(row - 1, 0)])
-    call(twin.step, twin)
+        copy(twin.particles.scope.values[: twin.n_measured], known[max(row - 1, 0)])
+    step(twin)
     for i in range(len(family.comparisons) * (twin.row > row)):
         seen = family.comparisons[i]
         if row % seen.stride == 0:
             family.moving = 2 + i
             while seen.cloud.row <= row // seen.stride:
-                call(seen.cloud.step, seen.cloud)
+                step(seen.cloud)
             _compare(seen, twin)
     family.moving = 0
 
@@ -147,8 +170,8 @@ def advance_lockstep(lockstep: Lockstep, steps: int) -> int:
         if first.row == lockstep.rows:
             break
         for at in range(len(lockstep.families) * lockstep.led):
-            lend_measure(lockstep.leader, lockstep.families[at].twin)
+            lend_terms(lockstep.leader, lockstep.families[at].twin)
         parallel_for(_step_families, lockstep.threads, (lockstep, together))
         if lockstep.led:
-            call(lockstep.leader.step, lockstep.leader)
+            step(lockstep.leader)
     return lockstep.rows - first.row

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastcmv._data.observations import Observations
 from fastcmv._data.schedule import Schedule
-from fastcmv._engine.diagnosis import warn_of_collapse
+from fastcmv._engine.engine import schedule_data
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._errors import FilterError, ModelError
@@ -17,9 +17,8 @@ from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._result import Result
 from fastcmv._runs.filter import run_filter
-from fastcmv._runs.replay import plan_run
 from fastcmv.plot import band, time_axis
-from fastcmv.studies._tangent_cloud import TangentCloud
+from fastcmv.studies._tangents import TangentCloud
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -107,7 +106,7 @@ def leading_error(
     scheme = "euler" if dt is None else "picard"
     options = Options.checked(model, n, dt, resample, ess_threshold, {"f": Mean(f)}, scheme)
     _require_assumptions(model, options.record["f"])
-    plan = plan_run(model, coarse, options, inputs)
+    plan = schedule_data(model, coarse, options, inputs)
     schedule = plan.schedule
     _require_gaps(model, schedule)
     cloud = TangentCloud(model, plan, options, 1 if schedule.integrals else 1 + _DRAWS)
@@ -116,7 +115,7 @@ def leading_error(
         np.random.default_rng(seed).integers(2**63, size=(2, clouds)),
     )
     runs = [cloud.errors(int(keys[0, i]), int(keys[1, i // 2]), progress) for i in range(clouds)]
-    warn_of_collapse(cloud.engine.result(None), n, resample is not None)
+    cloud.engine.checked_result(None)
     columns = [
         column
         for table in _summarised(np.array(runs) / step, schedule.times)

@@ -3,10 +3,10 @@
 import numpy as np
 
 import fastcmv as fc
+from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.options import Options
 from fastcmv._measure.particles import Particles
 from fastcmv._numba.jit import kernel
-from fastcmv._runs.replay import Replay
 
 NO_DATA = fc.Observations.from_increments([0.0], dt=1.0)
 
@@ -28,9 +28,11 @@ def measured(terms, x, weights=None, *, at=None, params=None):
     """The terms by name, for a cloud that stands still; with ``at``, at those points."""
     model = fc.Model(initial=fc.Cloud(x, weights), measure=terms, params=params)
     options = Options.checked(model, len(x), None, None, 0.5, None)
-    engine = Replay(model, NO_DATA, options).start(model, 0)
+    data = schedule_data(model, NO_DATA, options, None)
+    engine = Engine(model, options, data.layout, 0)
+    engine.load(data.schedule)
     engine.walk(False)
-    particles, planner = engine.particles, engine.builder.planner
+    particles, planner = engine.particles, engine.bound.terms
     if at is not None:
         particles = Particles(len(at), particles.shape)
         particles.write(0, np.asarray(at, float))

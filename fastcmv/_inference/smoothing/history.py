@@ -5,43 +5,37 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcmv._engine.engine import Engine
-from fastcmv._engine.run import RESAMPLED, Run
+from fastcmv._engine.parts import RunParts
 from fastcmv._kernels.moments import FIRST, merge_summaries
 from fastcmv._kernels.rows import copy
-from fastcmv._measure.particles import Worker
+from fastcmv._measure.particles import Particles, Worker
 from fastcmv._measure.sums import Sums, SumsBuilder
 from fastcmv._numba.arrays import Floats, Floats2, Floats3
-from fastcmv._numba.jit import inlined, kernel
-from fastcmv._numba.structs import Task
+from fastcmv._numba.jit import kernel
+from fastcmv._numba.structs import Struct
 
 Indices = NDArray[np.int32]
 Indices2 = Annotated[Indices, np.int32, 2]
 
 
-class History(Task):
-    """Watches a run's rows. Its clouds are (components, particles), from before any resampling."""
+class History(Struct):
+    """Its clouds are (components, particles), from before any resampling."""
 
-    run: Run
     states: Floats3
     sums: Sums
     moments: Floats2  # for each row, the mean and the variance of each component in turn
 
-    def __init__(self, procedure: Any, engine: Engine, kept: int, *, weighted: bool) -> None:
-        run, particles = engine.run, engine.particles
+    def allocate(self, parts: RunParts, rows: int, kept: int, *, weighted: bool) -> None:
+        """For the moments of so many ``rows``, and the clouds of the last ``kept``."""
+        particles = parts.bound.particles
         if particles.n >= 2**31:
             raise ValueError(f"n_particles must be below 2^31 for smoothing, not {particles.n}")
         sums = SumsBuilder(particles, weighted)
         sums.variables(None)
-        super().__init__(procedure, run=run, sums=sums.finish())
+        self.sums = sums.finish()
         self.states = np.empty((kept, particles.components, particles.n))
-        self.moments = np.empty((len(run.data), 2 * particles.components))
-        run.ancestors = np.zeros(particles.n if run.resample else 0, np.int64)
-
-
-@inlined
-def was_resampled(run: Run, row: int) -> bool:
-    return run.table[RESAMPLED, row] != 0
+        self.moments = np.empty((rows, 2 * particles.components))
+        parts.keeps_ancestors = True
 
 
 @kernel
@@ -52,8 +46,15 @@ def keep(cloud: Floats, rows: Floats, worker: Worker) -> None:
 
 
 @kernel
+def keep_ancestors(parents: Indices, particles: Particles, worker: Worker) -> None:
+    """Copy the tile's ancestors in the last resampling to their place in ``parents``."""
+    for i in range(worker.first, worker.first + worker.lanes):
+        parents[np.uint64(i)] = particles.ancestors[np.uint64(i)]
+
+
+@kernel
 def take(out: Any, source: Any, indices: Indices) -> None:
-    """``out`` may be ``indices`` itself."""
+    """out = source[indices], where ``out`` may be ``indices`` itself."""
     for i in range(indices.size):
         out[i] = source[np.uint32(indices[i])]
 
@@ -65,6 +66,8 @@ def take_rows(rows: Floats, cloud: Floats, indices: Indices) -> None:
 
 
 @kernel
-def finish_moments(sums: Sums, moments: Floats) -> None:
+def finish_moments(history: History, row: int) -> None:
+    """Merge the tiles' sums into this row of ``moments``."""
+    sums = history.sums
     merge_summaries(sums.tiles, sums.sources.size, sums.pairs, sums.summary)
-    copy(moments, sums.summary[FIRST:])
+    copy(history.moments[row], sums.summary[FIRST:])

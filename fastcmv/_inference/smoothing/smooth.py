@@ -7,21 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastcmv._data.observations import Observations
-from fastcmv._engine.coefficients import loop_address
-from fastcmv._engine.diagnosis import warn_of_collapse
-from fastcmv._engine.engine import Engine
+from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._errors import ModelError
-from fastcmv._inference.smoothing.backward import Backward, retreat
-from fastcmv._inference.smoothing.fixed_lag import Window
-from fastcmv._inference.smoothing.forward import Record, advance_recording
+from fastcmv._inference.smoothing.backward import BackwardPass, retreat
+from fastcmv._inference.smoothing.fixed_lag import LagHistory
+from fastcmv._inference.smoothing.forward import WholeHistory
 from fastcmv._inference.smoothing.history import History
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._result import Result
-from fastcmv._runs.replay import Replay
 from fastcmv.plot import estimate
 
 if TYPE_CHECKING:
@@ -96,43 +93,35 @@ def smooth(
         lag = whole_number(lag, "lag (a number of rows)", 0)
         if n_paths is not None:
             raise ValueError("smoothing with a lag gives no paths: leave out lag or n_paths")
-    replay = Replay(model, observations, checked, inputs)
-    engine = replay.start(model, settle_seed(seed))
-    shape, paths = (len(replay.schedule.times), *engine.particles.shape), None
+    data = schedule_data(model, observations, checked, inputs)
+    rows = len(data.schedule.times)
     history: History
     if lag is None:
-        observed = () if replay.clock.flat else (replay.clock.n_channels,)
-        density = engine.builder.parts(observed).transition_log_density()
-        loop = loop_address((density,) if density else (), engine.particles.tile_size)
-        history = Record(engine, n_paths or 0)
-        filtered = _forward(
-            engine, history, progress, functools.partial(advance_recording, history)
-        )
-        _backward(engine, Backward(engine, history, loop), progress)
-        paths = np.moveaxis(history.paths, 2, 0).reshape(n_paths or 0, *shape)
+        history = WholeHistory()
+        plugin = functools.partial(history.plug_in, data.schedule, n_paths or 0)
     else:
-        history = Window(engine, lag)
-        filtered = _forward(engine, history, progress, None)
+        history = LagHistory()
+        plugin = functools.partial(history.plug_in, rows, lag)
+    engine = Engine(model, checked, data.layout, settle_seed(seed), plugins=[plugin])
+    engine.load(data.schedule)
+    engine.walk(progress)
+    filtered = engine.checked_result(engine.snapshot(copy=True).cloud())
+
+    shape = (rows, *engine.particles.shape)
+    paths = None
+    if isinstance(history, WholeHistory):
+        _sample_backwards(engine, history, progress)
+        paths = np.moveaxis(history.paths, 2, 0).reshape(n_paths or 0, *shape)
     mean, var = (history.moments[:, i::2].reshape(shape).copy() for i in (0, 1))
     return Smoothed(filtered.times, mean, var, paths, filtered, lag)
 
 
-def _forward(engine: Engine, history: History, progress: Progress, loop: Any) -> Result:
-    engine.run.at_row = [history]
-    try:
-        engine.walk(progress, loop)
-    finally:
-        engine.run.at_row = []  # a cycle would keep the history alive
-    result = engine.result(engine.snapshot(copy=True).cloud())
-    warn_of_collapse(result, engine.particles.n, engine.builder.options.resample is not None)
-    return result
-
-
-def _backward(engine: Engine, backward: Backward, progress: Progress) -> None:
+def _sample_backwards(engine: Engine, history: WholeHistory, progress: Progress) -> None:
+    backward = BackwardPass(engine, history)
     engine.walk(progress, functools.partial(retreat, backward))
-    if sum(2 * chains.singular - chains.tried for chains in backward.chains) > 0:
+    if backward.mostly_singular():
         own = "transition_log_density is not finite at most of the moves that transition made"
-        raise _no_density(own if engine.builder.model.has("transition") else _SINGULAR)
+        raise _no_density(own if engine.model.has("transition") else _SINGULAR)
 
 
 def _require_density(model: Model, options: Options) -> None:

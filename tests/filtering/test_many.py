@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fastcmv as fc
+from fastcmv._engine.engine import Engine
 from fastcmv._numba.threads import MAX_THREADS, reserve_threads
-from fastcmv._runs import many as ensemble
-from fastcmv._runs.replay import Replay
+from fastcmv._runs import many
 
 LINEAR = fc.models.LinearGaussian(a=-1, abar=0.5, s1=0.6, s2=0.3, c=2, cbar=-0.2, m0=1, p0=0.5)
 WEIGHTED = fc.Cloud(np.arange(14.0).reshape(7, 2) / 9, np.arange(1, 8))
@@ -74,10 +74,10 @@ def test_tuples_and_fresh_seeds():
     assert fc.run_many([]) == []
 
 
-def test_an_engine_serves_many_runs_and_threads_follow_the_team(monkeypatch):
+def test_an_engine_serves_many_runs_and_threads_follow_the_reservation(monkeypatch):
     built = []
     monkeypatch.setattr(
-        ensemble, "Replay", lambda *given: built.append(threading.get_ident()) or Replay(*given)
+        many, "Engine", lambda *given: built.append(threading.get_ident()) or Engine(*given)
     )
     runs = [(LINEAR.with_params(a=-i / 99), path(i), 20, {"seed": i}) for i in range(40)]
     together = fc.run_many(runs)
@@ -95,7 +95,7 @@ def test_a_large_run_is_free_to_take_all_the_cores(monkeypatch):
         with reserve_threads(1e9) as threads:
             return threads
 
-    monkeypatch.setattr(ensemble, "run_filter", count_threads)
+    monkeypatch.setattr(many, "run_filter", count_threads)
     image = fc.Model(sensor=lambda x, u: x * u, initial=0, cells=fc.Cells.grid((0, 1), 20_000))
     frames = fc.Observations.from_increments(np.zeros((2, 20_000)), dt=0.1)
     small, large, costly = fc.run_many(
@@ -146,14 +146,14 @@ def test_a_collapse_warns_once():
 
 
 def test_ctrl_c_stops_the_threads(monkeypatch):
-    advance, once = ensemble.advance_batch, threading.Lock()
+    advance, once = many.advance_batch, threading.Lock()
 
     def interrupted(batch, steps):
         if once.acquire(blocking=False):
             _thread.interrupt_main()
         return advance(batch, steps)
 
-    monkeypatch.setattr(ensemble, "advance_batch", interrupted)
+    monkeypatch.setattr(many, "advance_batch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fc.run_many([(LINEAR, path(0), 1000, {"dt": 1e-9})] * 4)  # hours of work
     for thread in threading.enumerate():

@@ -1,0 +1,137 @@
+"""The parts of a run that is being built: the seams at which features plug in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastcmv._compiler.binding import Bound
+from fastcmv._compiler.frame import TileLoop
+from fastcmv._compiler.loops import tile_loop
+from fastcmv._data.schedule import Schedule
+from fastcmv._engine.bound_model import BoundModel, Part
+from fastcmv._engine.coefficients import Coefficient
+from fastcmv._engine.noise import independent_normals
+from fastcmv._engine.options import Options
+from fastcmv._engine.run import Normals, Path, Task, TileTask
+from fastcmv._kernels.memory import room_for
+
+if TYPE_CHECKING:
+    from fastcmv._engine.cells import CellGroups
+
+Plugin = Callable[["RunParts"], None]
+"""A feature: it adds to the parts, or replaces some, before the run is made of them."""
+
+
+@dataclass
+class RunParts:
+    """A procedure here is a kernel, or ``functools.partial(kernel, struct)``.
+
+    Its struct must not hold the run, which it gets as an argument: in a cycle, the particles would
+    outlive their filter.
+    """
+
+    bound: BoundModel
+    options: Options
+    normals: Normals = independent_normals
+
+    # The update by a path. Samples need none, since `log_density` weighs them.
+    path: Path = field(init=False)
+    cells: "CellGroups | None" = None
+    prepare_update: Task | None = None  # once a step, for what the particles share
+    update_before_move: TileTask | None = None  # once a tile, for what needs the old state
+    update_weights: TileTask | None = None  # once a tile, after the move
+    update_cost: int = 0  # for one particle, in moves of one component
+
+    # Tasks, in the order in which a step runs them.
+    before_step: list[Task] = field(default_factory=list)  # the clock is set, the cloud still old
+    before_move: list[TileTask] = field(default_factory=list)
+    after_move: list[TileTask] = field(default_factory=list)  # the coefficients are in scratch
+    after_merge: list[Task] = field(default_factory=list)  # of the sums, before any is read
+    at_row: list[Task] = field(default_factory=list)  # the row is recorded, and not yet resampled
+    resample: Callable[[], None] | None = None
+    after_resampling: list[Callable[[], None]] = field(default_factory=list)
+    after_step: list[Task] = field(default_factory=list)
+    on_load: list[Callable[[Schedule], None]] = field(default_factory=list)  # in Python
+
+    finishes_rows_apart: bool = False  # from their last move, so the terms are known in between
+    keeps_ancestors: bool = False  # in `Particles.ancestors`
+    scratch_rows: int = 0
+    point_size: int = 0
+    varying: list[Bound] = field(default_factory=list)  # coefficients in the one loop of the move
+
+    def need_scratch(self, rows: int) -> None:
+        """Every tile loop fills the workers' scratch from its first row."""
+        self.scratch_rows = max(self.scratch_rows, rows)
+
+    def loop(self, function: Bound | None) -> TileLoop | None:
+        """A tile loop for this function alone."""
+        return function and tile_loop((function,), self.bound.particles.tile_size, True)
+
+    def coefficient(
+        self, part: Part | None, rows: int, columns: int = 1, *, by_particle: bool = False
+    ) -> Coefficient:
+        """A function is evaluated once a step, unless it varies or must be ``by_particle``."""
+        if part is None:
+            return Coefficient(uniform=np.zeros((rows, 1)))
+        coefficient = Coefficient(rows=rows, columns=columns)
+        if not isinstance(part, Bound):
+            coefficient.uniform = part.reshape(-1, 1).copy()
+        elif part.varies or by_particle:
+            coefficient.varies = True
+            coefficient.first = sum(each.size for each in self.varying)
+            self.varying.append(part)
+            self.need_scratch(coefficient.first + part.size)
+        else:
+            coefficient.uniform = np.zeros((part.size, 1))
+            coefficient.loop = tile_loop((part,), 1)
+        return coefficient
+
+    def noisy_path(self, sensor: Coefficient) -> Path:
+        """A path with the model's ``sensor_noise`` and ``common_diffusion``."""
+        bound = self.bound
+        noise = bound.sensor_noise()
+        is_matrix = len(noise.shape) == 2
+        blocks, height, width = (1, *noise.shape) if is_matrix else (bound.channels, 1, 1)
+        common = bound.common_diffusion(blocks * width)
+        rest, precision, bridge_pull, bridge_noise = np.zeros((4, blocks, height, height))
+        path = Path(
+            sensor=sensor,
+            common=self.coefficient(common, bound.particles.components, blocks * width),
+            noise=self.coefficient(noise, bound.channels),
+            rest=rest,
+            precision=precision,
+            gain=np.zeros((blocks, height, width)),
+            hidden=np.zeros((blocks, width, width)),
+            bridge_pull=bridge_pull,
+            bridge_noise=bridge_noise,
+            matrices=np.zeros((3, height, height)),
+        )
+        path.factors = path.noise.uniform.reshape(-1, height, width)
+        return path
+
+    def carry_between_steps(self, rows: int, *, gained: bool) -> None:
+        """Allocate `Path.carry` and `Path.gained` when a gap first has more than one step."""
+        path = self.path
+        particles = self.bound.particles
+        path.carry = path.gained = np.zeros((0, 0, 0))
+
+        def allocate(schedule: Schedule) -> None:
+            if has_substeps(schedule) and not len(path.carry):
+                what = f"n_particles = {particles.n} with a dt shorter than the gaps"
+                with room_for(particles.n * (2.0 * particles.components + 1 + rows + gained), what):
+                    path.carry = particles.new_rows(rows)
+                    path.gained = particles.new_rows(int(gained))
+
+        self.on_load.append(allocate)
+
+
+def has_substeps(schedule: Schedule) -> bool:
+    """Whether any gap has more than one step."""
+    return bool(schedule.steps.sum() > np.count_nonzero(np.diff(schedule.segments)))
+
+
+def steps_by_row(schedule: Schedule) -> Any:
+    """The number of steps in the gap before each row."""
+    return np.diff(np.append(0, np.cumsum(schedule.steps))[schedule.segments])

@@ -1,1 +1,0 @@
-"""Weights that see the sensor only at the ends of each gap: Picard's, and higher orders."""

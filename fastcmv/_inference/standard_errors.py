@@ -1,0 +1,59 @@
+"""The Monte Carlo error of a run."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastcmv._data.observations import Observations
+from fastcmv._engine.options import whole_number
+from fastcmv._engine.progress import Progress
+from fastcmv._kernels.seeds import Stream, generator, settle_seed, stream_key
+from fastcmv._model import Model
+from fastcmv._numba.arrays import Floats
+from fastcmv._runs.many import run_many
+
+_LEAST_REPLICATE = 10_000  # below this size, errors may not yet scale as 1 / √N
+
+
+class StandardErrors(NamedTuple):
+    """The Monte Carlo standard error of each estimate, under its name in `Result`."""
+
+    mean: Floats
+    var: Floats
+    log_mass: Floats
+    log_likelihood: float
+    records: dict[str, Floats]
+
+
+def standard_errors(
+    model: Model,
+    observations: Observations,
+    n_particles: int,
+    *,
+    replicates: int = 32,
+    seed: int | None = None,
+    progress: Progress = "auto",
+    **options: Any,
+) -> StandardErrors:
+    """The standard errors of `run_filter` with these arguments.
+
+    They are the spread of independent runs, which unlike estimates from one run's genealogy also
+    holds when particles interact through ``m``. For a large N the runs have N / ``replicates``
+    particles each, and the spread is scaled down, so the cost is that of one run.
+    """
+    n = whole_number(n_particles, "n_particles")
+    count = whole_number(replicates, "replicates", 2)
+    size = min(n, max(n // count, _LEAST_REPLICATE))
+    seeds = generator(stream_key(settle_seed(seed), Stream.KERNEL), 0).integers(2**63, size=count)
+    runs = [(model, observations, size, {**options, "seed": each}) for each in seeds.tolist()]
+    results = run_many(runs, progress=progress)
+
+    def error(values: list[Any]) -> Any:
+        return np.std(values, axis=0, ddof=1) * math.sqrt(size / n)
+
+    plain = (
+        error([getattr(each, name) for each in results]) for name in StandardErrors._fields[:4]
+    )
+    records = {name: error([each.records[name] for each in results]) for name in results[0].records}
+    return StandardErrors._make([*plain, records])
