@@ -225,8 +225,8 @@ def _zone_name(zone: Any) -> str:
     """The text by which pandas finds this time zone again, or "" if it has none."""
     if (offset := zone.utcoffset(None)) is not None:
         return str(datetime.timezone(offset))
-    if hasattr(zone, "_filename"):
-        return f"dateutil/{zone._filename}"
+    if hasattr(zone, "_filename"):  # without its folder, which may differ where a checkpoint loads
+        return f"dateutil/{zone._filename.rpartition('zoneinfo/')[2]}"
     return getattr(zone, "key", None) or getattr(zone, "zone", "")  # of zoneinfo, and of pytz
 
 
@@ -312,5 +312,5 @@ def parse_unit(time_unit: Any) -> tuple[float, bool]:
                     return float(multiple * length), table is _MONTHS
     raise ValueError(
         f'time_unit must be a positive length of time, such as "1D", "6h", "15min", "1M", "1B" '
-        f"or a timedelta, not {time_unit!r}"
+        f'or a timedelta, or "row" for one step a row of observations, not {time_unit!r}'
     )

@@ -24,7 +24,9 @@ _CLOCK_PARTS = {
     60: ("minute", "minutes", "min", "mn", "mi"),
     1: ("second", "seconds", "sec", "ss"),
 }
-_NAMES_A_TIME = re.compile(r"time|^(hours?|hr|hms|hhmm(ss)?|utc|gmt)$")
+_NAMES_TIME_OF_DAY = re.compile(
+    r"(origin|event|local|utc|gmt)?time(ofday|local)?|hours?|hr|hh|hms|hhmm(ss)?|utc|gmt"
+)
 _ZONED = re.compile(r"\d[T ]\d[\d:.,]*\s*[Z+-]")
 _TIME_OF_DAY = re.compile(
     r"^\s*(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]?\d(?:[.,]\d*)?))?"
@@ -154,18 +156,22 @@ def _date_columns(frame: Any, besides: Any) -> list[Any]:
         numbers = {part: found[0].to_numpy() for part, found in parts.items()}
         dates = pd.to_datetime(pd.DataFrame(numbers), errors="coerce")
         return [dates.set_axis(frame.index).rename("year, month and day")]
-    return [frame.index.to_series()] if are_dates(frame.index) else []
+    if are_dates(frame.index) and frame.index.dtype.kind != "m":
+        return [frame.index.to_series()]
+    return []
 
 
 def _looks_like_clock(column: Any) -> bool:
-    """Whether the first value is a time of day, as text or as a ``datetime.time``."""
+    """Whether a column could hold times of day: as text, ``datetime.time`` or durations."""
+    if column.dtype.kind == "m":
+        return bool(column.max() < datetime.timedelta(days=1))
     first = next(iter(column.dropna()), None)
     return isinstance(first, str | datetime.time) and bool(_TIME_OF_DAY.match(str(first)))
 
 
 def _is_time_of_day(column: Any, dates: Any) -> bool:
     """Whether the column of times counts within each of the ``dates``, and not across them."""
-    if column.dtype.kind not in "fium":
+    if column.dtype.kind not in "fiu":
         return _looks_like_clock(column)
     try:
         dates = _parsed(dates)
@@ -173,8 +179,6 @@ def _is_time_of_day(column: Any, dates: Any) -> bool:
         return False
     if not _are_whole_days(dates) or dates.nunique() < 2:
         return False
-    if column.dtype.kind == "m":
-        return bool(column.max() < datetime.timedelta(days=1))
     # Numbers that run on from day to day are times in their own right.
     days = column.groupby(dates.to_numpy()).agg(["min", "max"]).to_numpy()
     return bool((days[1:, 0] < days[:-1, 1]).any())
@@ -182,22 +186,23 @@ def _is_time_of_day(column: Any, dates: Any) -> bool:
 
 def _clock_column(frame: Any, date: Any) -> Any:
     """The time of day that goes with the column named ``date``, or None if there is none."""
+    import pandas as pd
+
     found = [
         column
         for name, column in frame.items()
-        if name != date and (_NAMES_A_TIME.search(_plain(name)) or _looks_like_clock(column))
+        if name != date
+        and (_NAMES_TIME_OF_DAY.fullmatch(_plain(name)) or _looks_like_clock(column))
     ]
     hours = _named(frame, _CLOCK_PARTS[3600])
     if len(found) == 1 and hours and hours[0].dtype.kind in "fiu":
-        import pandas as pd
-
         seconds = sum(
             length * as_floats(column, f"column {column.name!r}")
             for length, spellings in _CLOCK_PARTS.items()
             for column in _named(frame, spellings)[:1]
         )
         return pd.Series(pd.to_timedelta(seconds, unit="s"), frame.index, name=hours[0].name)
-    if len(found) == 1 and _NAMES_A_TIME.search(_plain(found[0].name)):
+    if len(found) == 1 and _NAMES_TIME_OF_DAY.fullmatch(_plain(found[0].name)):
         return found[0]
     if found:
         names = [column.name for column in found]
@@ -253,7 +258,7 @@ def _parsed(column: Any) -> Any:
 
     if column.dtype.kind in "fiu" or not len(column):
         return column
-    if not any(isinstance(item, str) for item in column.dropna()[:1]):
+    if column.dtype.kind in "mM" or not any(isinstance(item, str) for item in column):
         times = Times.of(column, "times")
         if times.numbers is not None:
             return column

@@ -112,6 +112,7 @@ def catalogue(columns, index=None):
         ({"Year": 2024, "Month": 3, "Day": [1, 1, 2], "Hour": [1, 13, 7]}, {}),
         ({"Year": 2024, "Month": 3, "Day": [1, 1, 2], "Time": CLOCKS}, {}),
         ({"time": MOMENTS, "Local time": ["02:00", "02:00", "02:00"], "date": DAYS}, {}),
+        ({"Date": DAYS, "Origin time": CLOCKS, "travel_time": 3.5}, {"time": "Date"}),
         ({"time": [0, 0.5, 1.25], "date": DAYS}, {}),
         ({"time": MILLISECONDS}, {"time_unit": "1D"}),
         ({"time": MILLISECONDS / 1000}, {"time_unit": "1D"}),
@@ -146,6 +147,7 @@ def test_the_window_of_unix_times_may_be_given_in_any_form():
     ("columns", "options", "message"),
     [
         ({"Date": DAYS, "Ora": CLOCKS}, {}, r"time=\['Date', 'Ora'\]"),
+        ({"Date": DAYS, "lifetime": pd.to_timedelta(CLOCKS)}, {}, "may be in"),
         ({"Date": DAYS, "Local time": CLOCKS, "UTC time": CLOCKS}, {}, "may be in"),
         ({"Date": DAYS, "Time": [10000, 130000, 70000]}, {}, "no time of day"),
         ({"Date": DAYS, "Time": ["01:00", None, "07:00"]}, {}, "in row 1"),

@@ -1,5 +1,6 @@
 """Business days, one step a row, and daily maps where the clocks change."""
 
+import datetime
 import itertools
 import json
 
@@ -198,6 +199,13 @@ def test_a_daily_map_takes_later_pieces_in_any_zone_but_no_part_of_a_day():
     )
     with pytest.raises(ValueError, match="not a whole number"):
         planned(zeros(days[1:] + pd.Timedelta("6h"), "1D"), clock)
+
+
+def test_a_daily_map_takes_dates_with_offsets_and_no_zone():
+    days = pd.date_range("2024-10-26", periods=3, tz="Europe/Berlin")
+    with_offsets = [datetime.datetime.fromisoformat(day.isoformat()) for day in days]
+    _, clock = planned(zeros(with_offsets[:1], "1D"))
+    assert_array_equal(planned(zeros(with_offsets[1:], "1D"), clock)[0].times, [1, 2])
 
 
 def test_the_clock_of_the_first_release_loads():
