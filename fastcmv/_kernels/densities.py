@@ -214,11 +214,13 @@ def _eliminate(k: int, work: Any) -> None:
         inverse = 1.0 / work[k * pivot + pivot]
         for j in range(pivot + 1, k):
             slope = work[k * j + pivot] * inverse
-            for i in range(pivot):
-                work[k * i + j] -= slope * work[k * i + pivot]
             work[k * pivot + j] = -slope
             for i in range(j, k + 1):
                 work[k * i + j] -= slope * work[k * i + pivot]
+    for pivot in range(k):
+        for j in range(pivot + 1, k):
+            for i in range(pivot):
+                work[k * i + j] += work[k * pivot + j] * work[k * i + pivot]
 
 
 @inlined
