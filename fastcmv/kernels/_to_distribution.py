@@ -1,7 +1,8 @@
 """The Wasserstein distance from a cloud to a SciPy distribution."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,23 +10,11 @@ from numpy.typing import ArrayLike
 from fastcmv._kernels.checks import LARGEST, check_range, split_location, vector, weights_for
 from fastcmv._numba.arrays import Floats
 from fastcmv.kernels._distances import wasserstein_1d
-from fastcmv.kernels._quadrature import Curve, integrate_between, lower_tail
+from fastcmv.kernels._quadrature import Law, integrate_between, lower_tail
 
-_MAX_ATOMS = 2**24  # of a discrete law
+_MAX_ATOMS = 2**24  # of a discrete law, to each side of its median: 128 MiB for each array of them
 _LONG_TAIL = 2**12  # atoms, beyond which a tail past the cloud is settled through the mean
 _NEGLIGIBLE = 1e-15  # the probability of a discrete tail that is lumped on its first atom
-
-
-class _Law(NamedTuple):
-    cdf: Curve
-    sf: Curve
-    ppf: Curve
-    isf: Curve
-
-    def mirrored(self) -> "_Law":
-        """The law of -X."""
-        cdf, sf, ppf, isf = self
-        return _Law(lambda x: sf(-x), lambda x: cdf(-x), lambda p: -isf(p), lambda p: -ppf(p))
 
 
 def wasserstein_to_distribution(
@@ -52,11 +41,13 @@ def wasserstein_to_distribution(
         return _to_continuous(x, w, law, median)
 
 
-def _read(distribution: Any) -> tuple[_Law, float]:
-    names = ("cdf", "ccdf", "icdf", "iccdf") if hasattr(distribution, "icdf") else _Law._fields
+def _read(distribution: Any) -> tuple[Law, float]:
+    """A distribution of either of SciPy's kinds, and its median."""
+    newer = hasattr(distribution, "icdf")
+    names = ("cdf", "ccdf", "icdf", "iccdf") if newer else ("cdf", "sf", "ppf", "isf")
     try:
-        law = _Law(*(getattr(distribution, name) for name in names))
-        median = law.ppf(0.5)
+        cdf, sf, ppf, isf = (getattr(distribution, name) for name in names)
+        median = ppf(0.5)
     except (AttributeError, TypeError) as error:
         raise ValueError(
             "distribution must be a SciPy distribution on the line with its parameters given, "
@@ -64,7 +55,8 @@ def _read(distribution: Any) -> tuple[_Law, float]:
         ) from None
     if np.ndim(median) or not np.isfinite(median):
         raise ValueError(f"distribution has the median {median}: give it valid, scalar parameters")
-    return law, float(median)
+    density = getattr(distribution, "pdf", np.zeros_like)  # a discrete one has none
+    return Law(cdf, sf, ppf, isf, density, *distribution.support()), float(median)
 
 
 def _is_discrete(distribution: Any, median: float) -> bool:
@@ -85,7 +77,8 @@ def _to_lattice(x: Floats, w: Floats, distribution: Any, median: float) -> float
     low = median - _reach(lambda k: law.cdf(median - k), math.inf)
     high = median + _reach(lambda k: law.sf(median + k), max(x.max() - median, _LONG_TAIL))
     atoms = np.arange(low, high + 1)
-    masses, beyond = distribution.pmf(atoms), max(law.sf(high), 0.0)
+    masses = distribution.pmf(atoms)
+    beyond = max(law.sf(high), 0.0)
     masses[-1] += beyond
     distance = wasserstein_1d(x, atoms, w if w.size else None, masses)
     if beyond > _NEGLIGIBLE:  # the cloud lies below the lump, so the rest adds E (X - high)+
@@ -93,7 +86,8 @@ def _to_lattice(x: Floats, w: Floats, distribution: Any, median: float) -> float
     return math.inf if math.isnan(distance) else float(distance)
 
 
-def _reach(tail: Curve, enough: float) -> int:
+def _reach(tail: Callable[[int], float], enough: float) -> int:
+    """The first power of two at which a tail is negligible, or which is ``enough``."""
     steps = 1
     while tail(steps) > _NEGLIGIBLE and steps < enough:
         steps *= 2
@@ -105,12 +99,14 @@ def _reach(tail: Curve, enough: float) -> int:
     return steps
 
 
-def _to_continuous(x: Floats, w: Floats, law: _Law, median: float) -> float:
+def _to_continuous(x: Floats, w: Floats, law: Law, median: float) -> float:
     """Each side of the median is counted from its own end, so both tails keep their digits."""
     if w.size:
         order = np.argsort(x)
-        x, w = x[order], w[order] / w.sum()
-        rising, falling = np.cumsum(w), np.cumsum(w[::-1])
+        x = x[order]
+        w = w[order] / w.sum()
+        rising = np.cumsum(w)
+        falling = np.cumsum(w[::-1])
     else:
         x = np.sort(x)
         rising = falling = np.arange(1, x.size + 1) / x.size
@@ -119,9 +115,12 @@ def _to_continuous(x: Floats, w: Floats, law: _Law, median: float) -> float:
     return lower + _below_median(-x[::-1], falling, law.mirrored(), -median, width)
 
 
-def _below_median(x: Floats, reached: Floats, law: _Law, median: float, width: float) -> float:
-    """Between cuts F - G keeps its sign, so F and G can be integrated apart."""
-    tail, rest = lower_tail(law.cdf, median, width)
+def _below_median(x: Floats, reached: Floats, law: Law, median: float, width: float) -> float:
+    """∫ |F - G| up to the median, where the cloud's F has ``reached`` a level at each sorted x.
+
+    Between the cuts F - G keeps its sign, so F and G can be integrated apart.
+    """
+    tail, rest = lower_tail(law, median, width)
     count = np.searchsorted(x, median)
     knots = np.concatenate([[min(tail[-1], x[0])], x[:count], [median]])
     levels = np.concatenate([[0.0], reached[:count]])  # F, from each knot to the next
@@ -130,32 +129,39 @@ def _below_median(x: Floats, reached: Floats, law: _Law, median: float, width: f
     steps = np.searchsorted(knots[1:-1], cuts, "right")
     up_to_knot = np.concatenate([[0.0], np.cumsum(levels * np.diff(knots))])
     cloud_areas = np.diff(up_to_knot[steps] + levels[steps] * (cuts - knots[steps]))
-    return float(np.abs(cloud_areas - integrate_between(law.cdf, cuts, width)).sum() + rest)
+    law_areas = integrate_between(law.cdf, cuts, width)
+    counted_twice = law_areas[cuts[1:] <= tail[-1]].sum()  # `rest` has it, and more exactly
+    return float(np.abs(cloud_areas - law_areas).sum() + (rest - counted_twice))
 
 
-def _sign_changes(knots: Floats, levels: Floats, law: _Law) -> Floats:
+def _sign_changes(knots: Floats, levels: Floats, law: Law) -> Floats:
     """Points that include every change of sign of F - G.
 
     Both functions rise, so the ends of a run of steps can show that it holds no change. Halving
     the other runs evaluates G at about √N of the N knots, if the cloud is a sample of the law.
     """
-    first, last = np.array([0]), np.array([levels.size])
-    low, high = law.cdf(knots[first]), law.cdf(knots[last])
-    points, starts, signs = [], [], []
+    # The runs still in doubt go from knot `first` to knot `last`, where G is `low` and `high`.
+    first = np.array([0])
+    last = np.array([levels.size])
+    low = law.cdf(knots[first])
+    high = law.cdf(knots[last])
+    crossings = []
+    settled = []  # each run's first knot, and its sign: 0 for one step that G crosses
     while first.size:
         sign = (levels[first] >= high).astype(int) - (levels[last - 1] <= low)
         crossed = (sign == 0) & (last - first == 1)
         halved = (sign == 0) & ~crossed
-        starts.append(first[~halved])
-        signs.append(sign[~halved])
+        settled.append([first[~halved], sign[~halved]])
         # G cannot cross the level 0, at which a Mixture's quantile is NaN in SciPy 1.15.
         if (step := first[crossed & (levels[first] > 0)]).size:
-            points.append(np.clip(law.ppf(levels[step]), knots[step], knots[step + 1]))
+            crossings.append(np.clip(law.ppf(levels[step]), knots[step], knots[step + 1]))
         middle = (first + last)[halved] // 2
         height = law.cdf(knots[middle])
-        first, last = np.append(first[halved], middle), np.append(middle, last[halved])
-        low, high = np.append(low[halved], height), np.append(height, high[halved])
-    start, sign = np.concatenate(starts), np.concatenate(signs)
-    start, sign = np.sort(start), sign[np.argsort(start)]
+        first = np.append(first[halved], middle)
+        last = np.append(middle, last[halved])
+        low = np.append(low[halved], height)
+        high = np.append(height, high[halved])
+    runs = np.hstack(settled)
+    start, sign = runs[:, runs[0].argsort()]
     turns = (sign == 0) | (sign != np.roll(sign, 1))
-    return np.concatenate([knots[start[turns]], *points])
+    return np.concatenate([knots[start[turns]], *crossings])

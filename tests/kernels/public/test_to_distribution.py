@@ -75,6 +75,56 @@ def test_distance_from_a_point_is_the_mean_deviation(point, law, expected):
     np.testing.assert_allclose(found, expected, rtol=tolerance)
 
 
+class OnlyCdf(stats.rv_continuous):
+    """Pareto's law as a user would define it. SciPy takes 1 - cdf for its tail."""
+
+    def _cdf(self, x, exponent):
+        return 1 - x**-exponent
+
+
+class WithDensity(OnlyCdf):
+    def _pdf(self, x, exponent):
+        return exponent * x ** (-exponent - 1)
+
+
+@pytest.mark.parametrize(
+    ("law", "tolerance"),
+    [
+        (stats.fisk(1.1), 1e-8),
+        (stats.burr(1.1, 2), 1e-8),
+        (stats.mielke(2, 1.1), 1e-8),
+        (stats.alpha(8), 0),
+        (stats.lognorm(20), 1e-8),
+        (stats.truncpareto(1, 1e200), 1e-8),
+        (stats.pareto(1 + 1e-10), 1e-4),
+    ],
+)
+@np.errstate(over="ignore")  # in SciPy's higher moments
+def test_the_far_tail_of_a_positive_law_adds_up_to_its_mean(law, tolerance):
+    assert wasserstein_to_distribution([0], law) == pytest.approx(law.mean(), rel=tolerance)
+
+
+@pytest.mark.parametrize(("family", "tolerance"), [(WithDensity, 1e-8), (OnlyCdf, 1e-4)])
+@pytest.mark.parametrize("exponent", [0.05, 1, 1.01, 1.5])
+def test_a_tail_that_is_lost_to_rounding(family, exponent, tolerance):
+    law = family(a=1)(exponent)
+    if exponent <= 1:
+        assert wasserstein_to_distribution([0], law) == np.inf
+        return
+    x = np.array([2.0, 5.0, 1e9])  # the last lies beyond the point where the density takes over
+    weights = np.array([1, 1, 1e-7])
+    mean = exponent / (exponent - 1)
+    expected = by_quantiles(
+        x, weights, stats.pareto(exponent), lambda x: mean * (1 - x ** (1 - exponent))
+    )
+    assert wasserstein_to_distribution(x, law, weights) == pytest.approx(expected, rel=tolerance)
+
+
+def test_a_far_peak_of_little_weight_is_not_overlooked():
+    law = stats.Mixture([stats.Normal(), stats.Normal(mu=1e30)], weights=[1 - 1e-15, 1e-15])
+    assert wasserstein_to_distribution([0], law) == pytest.approx(1e15)
+
+
 @pytest.mark.skipif(not hasattr(stats, "Binomial"), reason="needs SciPy 1.16")
 def test_a_discrete_law_of_the_newer_kind():
     assert wasserstein_to_distribution([0], stats.Binomial(n=10, p=0.3)) == pytest.approx(3)
