@@ -16,6 +16,10 @@ CLOUDS = {
     "heavy tails": lambda rng, n: rng.standard_cauchy((2, n)),
     "far outlier": lambda rng, n: (np.append(rng.normal(size=n - 1), 1e9), rng.normal(size=n)),
     "many ties": lambda rng, n: np.round(3 * rng.normal(size=(2, n))),
+    "two far modes": lambda rng, n: rng.normal(size=(2, n)) + 1e6 * rng.integers(0, 2, (2, n)),
+    "five far modes": lambda rng, n: rng.normal(size=(2, n)) + 1e6 * rng.integers(0, 5, (2, n)),
+    "many magnitudes": lambda rng, n: rng.lognormal(0, 5, (2, n)),
+    "one large tie": lambda rng, n: np.maximum(rng.normal(size=(2, n)), -0.5),
 }
 
 

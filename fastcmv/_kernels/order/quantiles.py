@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastcmv._kernels.order.buckets import allot_places, gather, sample_scale, tally
+from fastcmv._kernels.order.buckets import allot_places, fit_scales, gather, tally
 from fastcmv._kernels.order.masses import TOTAL_MASS, Weighted, mass_per_weight, total_weight
 from fastcmv._kernels.order.sorting import buckets_to_sort, first_at_least, sort_bucket
 from fastcmv._kernels.order.workspace import Workspace, lay_out
@@ -20,7 +20,8 @@ ROUNDING = 2.0**-50  # the relative error of q and of the weights, as the caller
 def _tally_cloud(space: Workspace, values: Floats, weights: Floats) -> Weighted:
     total = total_weight(values, weights, space.partial_sums, space.parts)
     cloud = (values, weights, mass_per_weight(total))
-    tally(space, 0, cloud, sample_scale(space, values, values[:0]))
+    fit_scales(space, values, values[:0])
+    tally(space, 0, cloud)
     return cloud
 
 

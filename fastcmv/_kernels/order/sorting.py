@@ -48,15 +48,27 @@ def fit_scale(low: float, centre: float, high: float, width: float, bins: int) -
     return centre, width, density, 1 + int(left * density), bins - 1
 
 
+@inlined
+def _bin_of(value: float, scale: Scale) -> int:
+    """NaN joins the centre."""
+    centre, width, density, middle, last = scale
+    away = 1.0 + np.floor(_distance(value, centre, width) * density)
+    index = middle + where(value > centre, away, where(value < centre, -away, 0.0))
+    return np.int32(where(index > last, float(last), where(index < 0, 0.0, index)))  # type: ignore[return-value]
+
+
 @kernel
 def label(values: Floats, scale: Scale, labels: Labels) -> None:
-    """Write each value's bin into ``labels``. NaN joins the centre."""
-    centre, width, density, middle, last = scale
+    """Write each value's bin to ``labels``."""
     for i in range(values.size):
-        value = values[i]
-        away = 1.0 + np.floor(_distance(value, centre, width) * density)
-        index = middle + where(value > centre, away, where(value < centre, -away, 0.0))
-        labels[i] = np.int32(where(index > last, float(last), where(index < 0, 0.0, index)))
+        labels[i] = _bin_of(values[i], scale)
+
+
+@kernel
+def add_to_labels(values: Floats, scale: Scale, labels: Labels) -> None:
+    """Add each value's bin to ``labels``. The sum has a new bin wherever either scale has one."""
+    for i in range(values.size):
+        labels[i] += _bin_of(values[i], scale)
 
 
 @kernel

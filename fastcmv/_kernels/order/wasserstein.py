@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from fastcmv._kernels.order.buckets import allot_places, gather, part_of, sample_scale, tally
+from fastcmv._kernels.order.buckets import allot_places, fit_scales, gather, part_of, tally
 from fastcmv._kernels.order.masses import Weighted, add_up, mass_of, mass_per_weight, total_weight
 from fastcmv._kernels.order.sorting import buckets_to_sort, first_at_least, sort_bucket
 from fastcmv._kernels.order.workspace import Workspace, block_count, lay_out
@@ -153,9 +153,9 @@ def wasserstein(
     space = lay_out(work, u.size + v.size, 2, threads)
     factors = _matching_factors(u, v, u_weights, v_weights, space.partial_sums, space.parts)
     clouds = ((u, u_weights, factors[0]), (v, v_weights, factors[1]))
-    scale = sample_scale(space, u, v)
+    fit_scales(space, u, v)
     for side in range(space.sides):
-        tally(space, side, clouds[side], scale)
+        tally(space, side, clouds[side])
     area, any_signed = _choose_buckets(space)
     allot_places(space)
     for side in range(space.sides):

@@ -18,6 +18,7 @@ CELLS_PER_ITEM = 2  # within a bucket: most items are then alone in their cell
 MAX_CELLS = 32768  # labels have 16 bits
 ITEMS_PER_BLOCK = 4096  # a smaller block is not worth a thread
 MAX_BLOCKS = 64  # and so the most threads that one call uses, each with tallies of its own
+MAX_SCALES = 8  # each resolves one more tight cluster, and labels every value once more
 MAX_ITEMS = 2**32 - 1  # positions have 32 bits
 TOO_MANY = "order statistics take fewer than 2**32 values: thin the cloud"
 
@@ -36,6 +37,11 @@ class Workspace(Struct):
     sides: int
     parts: int  # the threads that share the work
     partial_sums: Floats1  # by block
+
+    # A value's bucket is the sum of its bins on several scales. By scale:
+    n_scales: int
+    spans: Floats2  # the low, centre, high and width that it is fitted to
+    bins: Integers1
     labels: Labels  # each item's bucket, those of side 0 first
 
     # Each thread's tallies, by [side * parts + part, bucket].
@@ -100,7 +106,8 @@ def workspace_size(items: int) -> int:
     for_each_part = 1 + 8 * buckets + (cell_count(items) + 1) // 2
     for_buckets = 7 * buckets
     for_items = (9 * items + 1) // 2
-    return _SLACK_WORDS + block_count(items) * for_each_part + for_buckets + for_items
+    for_scales = 5 * MAX_SCALES
+    return _SLACK_WORDS + for_scales + block_count(items) * for_each_part + for_buckets + for_items
 
 
 @kernel
@@ -116,6 +123,8 @@ def lay_out(work: Floats, items: int, sides: int, threads: int) -> Workspace:
     space.parts = min(threads, blocks)
     tallies = (sides * space.parts, buckets)
     space.partial_sums, free = carve(space, _HEADER_WORDS, space.partial_sums, (blocks,))
+    space.spans, free = carve(space, free, space.spans, (MAX_SCALES, 4))
+    space.bins, free = carve(space, free, space.bins, (MAX_SCALES,))
     space.counts, free = carve(space, free, space.counts, tallies)
     space.masses, free = carve(space, free, space.masses, tallies)
     space.lows, free = carve(space, free, space.lows, tallies)

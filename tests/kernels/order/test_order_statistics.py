@@ -1,10 +1,11 @@
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
 
 from fastcmv._kernels.order.quantiles import quantiles, ranks
 from fastcmv._kernels.order.wasserstein import wasserstein, wasserstein_sorted
-from fastcmv._kernels.order.workspace import workspace_size
+from fastcmv._kernels.order.workspace import lay_out, workspace_size
 from fastcmv._numba.threads import reserve_threads
 from tests.kernels.order.twins import (
     SHAPES,
@@ -48,7 +49,7 @@ def test_small_clouds_equal_the_twins(first, second):
     assert_equal_to_twins(statistics(*arrays), *arrays)
 
 
-@pytest.mark.parametrize("size", [300, 2000, 50_001])
+@pytest.mark.parametrize("size", [300, 2000, 100_001])
 @pytest.mark.parametrize("shift", [0, 0.5])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_large_clouds_equal_the_twins_on_any_number_of_threads(shape, shift, size):
@@ -63,6 +64,24 @@ def test_large_clouds_equal_the_twins_on_any_number_of_threads(shape, shift, siz
         for count in (threads, 5) if threads > 1 else ():
             for one, other in zip(alone, statistics(*arrays, count), strict=True):
                 assert np.asarray(one).tobytes() == np.asarray(other).tobytes()
+
+
+@numba.njit
+def bucket_starts(work, items):
+    """Read off the workspace that a call of `wasserstein` has left."""
+    return lay_out(work, items, 2, 1).starts.copy()
+
+
+@pytest.mark.parametrize(
+    ("shape", "most"),
+    [(shape, 0.08) for shape in ("cauchy", "lognormal", "two modes", "spikes", "inner atom")]
+    + [("few values", 0)],
+)
+def test_no_bucket_that_is_sorted_holds_much_of_a_large_cloud(shape, most):
+    values = SHAPES[shape](np.random.default_rng(0), 400_000)
+    work = np.empty(workspace_size(values.size))
+    wasserstein(*np.split(values, 2), EQUAL, EQUAL, work, 1)
+    assert np.diff(bucket_starts(work, values.size)).max() <= most * values.size
 
 
 def test_empty_weights_are_equal_weights():
@@ -97,7 +116,7 @@ def test_an_outlier_without_weight_changes_no_distance(outlier, shift):
 @pytest.mark.parametrize("share", [0.001, 0.3, 0.9])
 def test_infinite_values_are_ranked_and_nan_stays_within_the_workspace(share):
     rng = np.random.default_rng(2)
-    values, weights = rng.normal(size=20_000), whole_weights(rng, 20_000)
+    values, weights = rng.normal(size=100_000), whole_weights(rng, 100_000)
     spoiled = rng.random(values.size) < share
     values[spoiled] *= np.inf
     found, ranked, *_ = statistics(values, values, weights, weights)

@@ -17,6 +17,9 @@ SHAPES = {
     "spikes": lambda rng, n: rng.integers(0, 3, n) + 1e-9 * rng.normal(size=n),
     "every magnitude": lambda rng, n: rng.choice([-1, 1], n) * 10 ** rng.uniform(-320, 300, n),
     "subnormal": lambda rng, n: rng.integers(0, 5000, n) * 5e-324,
+    "two modes": lambda rng, n: rng.normal(size=n) + 1e6 * rng.integers(0, 2, n),
+    "inner atom": lambda rng, n: np.where(rng.random(n) < 0.3, 1, rng.normal(size=n)),
+    "lognormal": lambda rng, n: rng.lognormal(0, 5, n),
     "descending": lambda rng, n: -np.sort(rng.exponential(size=n)),
 }
 
