@@ -24,6 +24,7 @@ CASES = {
     ),
 }
 COV = np.array([[2.0, 0.6, -0.3], [0.6, 1.0, 0.2], [-0.3, 0.2, 0.5]])
+COV_6 = np.kron([[2, 1], [1, 2]], COV)
 
 
 def close_to(value):
@@ -120,6 +121,36 @@ def test_multivariate_normal_with_tuples_and_bad_arguments(joint):
         joint(y, y[:2], COV)
 
 
+@pytest.mark.parametrize("joint", [logpdf.multivariate_normal, compiled_joint])
+@pytest.mark.parametrize("k", [2, 3, 5, 12, 40])
+def test_a_covariance_that_is_singular_to_rounding_gives_nan(joint, k):
+    rng = np.random.default_rng(k)
+    for _ in range(400):
+        rank = rng.choice([k - 1, rng.integers(1, k)])
+        units = 10 ** rng.uniform(-100, 100, k) if rng.random() < 0.5 else np.ones(k)
+        strengths = 10 ** (rng.uniform(-6, 0, rank) * rng.integers(2))
+        factor = units[:, None] * rng.normal(size=(k, rank)) * strengths
+        y = factor @ rng.normal(size=rank)
+        for cov in (factor @ factor.T, np.cov(factor @ rng.normal(size=(rank, 300)))):
+            assert np.isnan(joint(y, np.zeros(k), cov))
+
+
+@pytest.mark.parametrize("joint", [logpdf.multivariate_normal, compiled_joint])
+def test_a_badly_scaled_or_nearly_singular_covariance_is_accepted(joint):
+    y = np.array([0.3, -1, 2])
+    units = np.array([1e-140, 3, 1e130])
+    wanted = stats.multivariate_normal.logpdf(y, cov=COV) - np.log(units).sum()
+    assert joint(y * units, 0 * y, COV * np.outer(units, units)) == close_to(wanted)
+    lopsided = COV + np.triu(COV, 1)
+    assert np.isnan(joint(y, 0 * y, lopsided * 1e-200)) and np.isnan(joint(y, y, lopsided * 1e200))
+
+    r = 1 - 2.0**-40
+    wanted = -np.log(2 * np.pi) - 0.5 * np.log((1 - r) * (1 + r)) - 1 / (1 + r)
+    assert joint(np.ones(2), np.zeros(2), np.array([[1, r], [r, 1]])) == close_to(wanted)
+    # Two copies of one channel are no longer singular when one of them is missing.
+    assert joint(np.array([1, nan]), np.zeros(2), np.ones((2, 2))) == close_to(stats.norm.logpdf(1))
+
+
 @pytest.mark.parametrize(
     "log_density",
     [
@@ -130,6 +161,7 @@ def test_multivariate_normal_with_tuples_and_bad_arguments(joint):
         lambda y, x: logpdf.negative_binomial(y[0], x, 2.5),
         lambda y, x: logpdf.multivariate_normal(y, (x, 0, -x), COV),
         lambda y, x: logpdf.multivariate_normal((y[0], y[2]), 0, ((1, x), (x, 1))),
+        lambda y, x: logpdf.multivariate_normal(y + y, (x, 0, -x, x, 1, 2), COV_6),
     ],
 )
 def test_a_loop_over_particles_vectorises_and_agrees_with_python(log_density):
@@ -143,5 +175,5 @@ def test_a_loop_over_particles_vectorises_and_agrees_with_python(log_density):
 
     y, x, out = np.array([3, nan, 1]), np.linspace(0.01, 0.99, 100), np.empty(100)
     loop(y, x, out)
-    assert out.tolist() == close_to([log_density(y, particle) for particle in x])
+    assert out.tolist() == close_to([log_density(tuple(y), particle) for particle in x])
     assert_vectorised(loop)

@@ -9,15 +9,21 @@ from itertools import groupby
 import mpmath as mp
 
 mp.mp.dps = 50
+GRID = 800  # Chebyshev points: more find the peaks of the error better, and take longer
+EXCHANGES = 12
 Function = Callable[[mp.mpf], mp.mpf]
 
 
 def remez(f: Function, scale: Function, low: float, high: float, terms: int) -> tuple[list, float]:
-    """The polynomial p with the least maximum of |scale (p - f)|, and that maximum."""
-    grid = [low + (high - low) * mp.sinpi((i + 0.5) / 1600) ** 2 for i in range(800)]
+    """The polynomial p with the least maximum of |scale (p - f)|, and that maximum.
+
+    Remez's exchange on a grid: solve for an error of equal size and alternating sign at the nodes,
+    and move the nodes to the peaks of that error.
+    """
+    grid = [low + (high - low) * mp.sinpi((i + 0.5) / (2 * GRID)) ** 2 for i in range(GRID)]
     points = [(x, f(x), abs(scale(x))) for x in grid]
-    nodes = [points[int(800 * (i + 0.6) / (terms + 1))] for i in range(terms + 1)]
-    for _ in range(12):
+    nodes = [points[int(GRID * (i + 0.6) / (terms + 1))] for i in range(terms + 1)]
+    for _ in range(EXCHANGES):
         rows = [
             [x**power for power in reversed(range(terms))] + [(-1) ** i / weight]
             for i, (x, _, weight) in enumerate(nodes)

@@ -217,7 +217,7 @@ def _eliminate(k: int, work: Any) -> None:
             work[k * pivot + j] = -slope
             for i in range(j, k + 1):
                 work[k * i + j] -= slope * work[k * i + pivot]
-    for pivot in range(k):
+    for pivot in range(k):  # within the loops above, this would be too much for LLVM to unroll
         for j in range(pivot + 1, k):
             for i in range(pivot):
                 work[k * i + j] += work[k * pivot + j] * work[k * i + pivot]

@@ -1,5 +1,9 @@
 import functools
 import math
+import os
+import platform
+import re
+import subprocess
 import sys
 from fractions import Fraction
 
@@ -146,6 +150,13 @@ def test_sine_and_cosine_stay_bounded(kernel):
     assert (abs(apply(kernel, x[np.isfinite(x)])) <= 1).all()
 
 
+def test_beyond_1e15_sine_and_cosine_are_those_of_a_point_within_8_ulp():
+    x = np.geomspace(1e15, 1e18, SIZE) * np.resize([1, -1], SIZE)
+    found = apply(maths.cos, x) + 1j * apply(maths.sin, x)
+    np.testing.assert_allclose(abs(found), 1, rtol=1e-15)
+    assert (abs(np.angle(found / np.exp(1j * x))) <= 8 * np.spacing(abs(x))).all()
+
+
 def test_powers_near_overflow_and_underflow():
     rng = np.random.default_rng(0)
     x = np.append(rng.uniform(0.5, 2, SIZE), 1 + rng.normal(0, 1e-9, SIZE))
@@ -186,10 +197,23 @@ def test_lgamma_positive():
         check(maths.lgamma_positive, x, truth=truth)
 
 
+def test_lgamma_of_negative_numbers_is_as_close_as_pythons_own():
+    mpmath = pytest.importorskip("mpmath")
+    near_a_zero = -2.4570247382208 + np.linspace(-1e-6, 1e-6, 50)
+    x = np.append(np.random.default_rng(0).uniform(-20, 0, 1000), near_a_zero)
+    with mpmath.workdps(40):
+        truth = np.array([float(mpmath.log(abs(mpmath.gamma(each)))) for each in x])
+    errors = abs(np.array([apply(maths.lgamma, x), np.vectorize(math.lgamma)(x)]) - truth)
+    ours, pythons = (errors / np.maximum(abs(truth), 1)).max(axis=1)
+    assert ours <= max(pythons, 1e-15)
+
+
 @np.errstate(all="ignore")
 def test_logaddexp():
     a, b = np.append(np.meshgrid(edges(), edges()), []).reshape(2, -1)
     a, b = np.append(a, arguments(1)), np.append(b, arguments(2))
+    a = np.append(a, np.zeros(SIZE))  # the result is then log1p(exp b) alone, to its last bits
+    b = np.append(b, -np.geomspace(1e-3, 750, SIZE))
     found, wanted = apply(maths.logaddexp, a, b), np.logaddexp(a, b)
     finite = np.isfinite(wanted)
     np.testing.assert_array_equal(found[~finite], wanted[~finite])
@@ -197,29 +221,45 @@ def test_logaddexp():
     assert (abs(found - wanted) <= 4 * np.spacing(size))[finite].all()
 
 
+def test_fma_does_not_round_its_product():
+    a, b = np.random.default_rng(0).normal(size=(2, 200))
+    lost = numba.njit(lambda a, b: maths.fma(a, b, -(a * b)))
+    for x, y in zip(a, b, strict=True):
+        assert lost(x, y) == Fraction(x) * Fraction(y) - Fraction(x * y)
+
+
 @pytest.mark.parametrize("real", [np.float32, np.float64])
 def test_the_instructions_keep_their_precision(real):
     @numba.njit
     def use(x):
-        lost = maths.fma(x, x, -(x * x))
-        return lost, maths.horner(x, (1.0, -1, 0.0)), maths.bits(x), maths.from_bits(maths.bits(x))
+        return maths.horner(x, (1.0, -1, 0.0)), maths.bits(x), maths.from_bits(maths.bits(x))
 
     eps = np.finfo(real).eps
     x = real(1) + eps
-    assert use(x) == (eps**2, eps * x, x.view(f"u{x.itemsize}"), x)
-    assert use.nopython_signatures[0].return_type[1] == numba.from_dtype(real)
+    assert use(x) == (eps * x, x.view(f"u{x.itemsize}"), x)
+    assert use.nopython_signatures[0].return_type[0] == numba.from_dtype(real)
 
 
 @each([*UNARY, *BINARY, maths.exp_weight, maths.lgamma_positive, maths.logaddexp])
 def test_loops_vectorise_and_call_no_libm(kernel):
     apply(kernel, *[[1.0]] * kernel.py_func.__code__.co_argcount)
-    assert_vectorised(loop_over(kernel))
+    loop = loop_over(kernel)
+    assert_vectorised(loop)
+    assert not re.search(r"\bfmaf?\b", loop.inspect_asm(loop.signatures[0]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs always have FMA")
+def test_all_of_this_holds_on_a_cpu_without_fma():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not without_fma and not any_"]
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stdout
 
 
 def test_sine_and_cosine_share_their_work():
-    def fused_operations(function):
+    def operations(function):
         compiled = numba.njit("f8(f8)", **OPTIONS)(function)
-        return optimised_code(compiled).count("@llvm.fma")
+        return len(re.findall("@llvm.fma|fadd", optimised_code(compiled)))
 
-    both = fused_operations(lambda x: maths.sin(x) * maths.cos(x))
-    assert both == fused_operations(lambda x: maths.sin(x)) > 0
+    both = operations(lambda x: maths.sin(x) * maths.cos(x))
+    assert both == operations(lambda x: maths.sin(x)) > 0

@@ -2,7 +2,8 @@
 
 ``UNARY`` and ``BINARY`` map NumPy's and Python's functions to those that can stand in for them:
 within 4 ulp of libm, and the same on NaN, infinities and signed zeros. For sin, cos and tan
-that holds for arguments up to 1e15.
+that holds for arguments up to 1e15. Beyond, where floats lie 1/8 or more apart, they give the value
+at a point within 8 ulp of the argument. All of this holds on a CPU without FMA too.
 """
 
 import math

@@ -189,7 +189,11 @@ def logaddexp(a: float, b: float) -> float:
     That is NumPy's formula and its accuracy: the two terms cancel where the result is near zero.
     """
     gap = where(a == b, 0.0, abs(a - b))  # equal infinities have no difference
-    return where(a > b, a, b) + log1p(exp(-gap))
+    ratio = exp(-gap)
+    # 1 + ratio lies from 1 to 2, so `log1p` needs no more than this of its range reduction.
+    halved = ratio > math.sqrt(2.0) - 1.0
+    f = where(halved, 0.5 * (ratio - 1.0), ratio)
+    return where(a > b, a, b) + (where(halved, _LN2, 0.0) + _log1p_reduced(f))
 
 
 # Powers and roots
