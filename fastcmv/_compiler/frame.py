@@ -60,6 +60,10 @@ class Slot(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.size)
+
+    @property
     def varies(self) -> bool:
         """Whether each particle has its own value."""
         return getattr(Frame._numba_type_.fields.get(self.field), "ndim", 0) == 2

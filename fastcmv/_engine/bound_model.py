@@ -44,6 +44,10 @@ class DataLayout(NamedTuple):
         return cls(clock.kind, observed, clock.input_shapes, clock.columns)
 
 
+def size_of(slots: Mapping[str, Slot]) -> int:
+    return sum(slot.size for slot in slots.values())
+
+
 def flat_params(model: Model) -> Floats:
     return np.concatenate([(), *map(np.ravel, model.params.values())])
 
@@ -68,7 +72,8 @@ class BoundModel:
         self.model = model
         self.particles = particles
         self.kind = data.kind
-        self.n_attached = 0
+        self.attached: dict[str, Slot] = {}
+        self.remembered: dict[str, Slot] = {}
         self.inputs = Bundle.packed("inputs", data.inputs)
         self.params = self._place_params(varying_params)
         # A method would close a cycle, and the particles would outlive their filter.
@@ -78,16 +83,24 @@ class BoundModel:
         self.observed = self._infer_observed() if data.observed is None else data.observed
         self.channels = math.prod(self.observed)
 
-    def attach(self, shape: Shape) -> Slot:
-        """Rows for a value that each particle carries, and hands to its children."""
-        slot = Slot("attached", shape, self.n_attached)
-        self.n_attached += slot.size
-        return slot
+    def attach(self, name: str, shape: Shape) -> Slot:
+        """Rows for a value that each particle carries, and hands to its children.
+
+        Like what is remembered, it starts as zero, and checkpoints hold it under its name.
+        """
+        self.attached[name] = Slot("attached", shape, size_of(self.attached))
+        return self.attached[name]
+
+    def remember(self, name: str, shape: Shape) -> Slot:
+        """Room in `Run.memory` for a value that a plugin keeps from one row to the next."""
+        self.remembered[name] = Slot("memory", shape, size_of(self.remembered))
+        return self.remembered[name]
 
     def _place_params(self, varying: Collection[str]) -> Bundle:
         shapes = {name: np.shape(value) for name, value in self.model.params.items()}
         shared = dict(zip(*Bundle.packed("params", shapes), strict=True))
-        return Bundle.of(shared | {name: self.attach(shapes[name]) for name in varying})
+        own = {name: self.attach(f"params.{name}", shapes[name]) for name in varying}
+        return Bundle.of(shared | own)
 
     def _plan_terms(self, record: Mapping[str, Term], lender: "BoundModel | None") -> None:
         terms = self.terms = TermPlanner(self.particles, self.params, self._example)

@@ -8,7 +8,7 @@ from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import Scope
 from fastcmv._compiler.loops import tile_loop
 from fastcmv._engine import euler
-from fastcmv._engine.bound_model import BoundModel, flat_params
+from fastcmv._engine.bound_model import BoundModel, flat_params, size_of
 from fastcmv._engine.coefficients import Coefficient
 from fastcmv._engine.jitter import jitter_passes
 from fastcmv._engine.options import Options
@@ -69,6 +69,7 @@ def build_run(
         sums_whole_state=bound.sums_whole_state,
         finishes_rows_apart=parts.finishes_rows_apart,
         least_ess=options.ess_threshold * particles.whole,
+        memory=np.zeros(size_of(bound.remembered)),
         accumulators=_accumulators(bound),
         **{name: tasks for name in _TASK_LISTS if (tasks := getattr(parts, name))},
     )
@@ -154,18 +155,17 @@ def _allocate(parts: RunParts, motion: Motion) -> None:
     particles = bound.particles
     terms = bound.terms
     d = particles.components
-    rows = 2.0 * (d + bound.n_attached) + 1 + terms.local_rows + parts.keeps_ancestors
+    n_attached = size_of(bound.attached)
+    rows = 2.0 * (d + n_attached) + 1 + terms.local_rows + parts.keeps_ancestors
     with room_for(particles.n * rows, f"n_particles = {particles.n}"):
+        particles.attached = particles.new_rows(n_attached)
         particles.local = particles.new_rows(terms.local_rows)
         if parts.resample:
             particles.spare = particles.new_rows(d)
-        if bound.n_attached:
-            particles.attached = particles.new_rows(bound.n_attached)
-            particles.spare_attached = particles.new_rows(bound.n_attached * bool(parts.resample))
+            particles.spare_attached = particles.new_rows(n_attached)
         if parts.keeps_ancestors:
             particles.ancestors = np.zeros(particles.n * bool(parts.resample), np.int64)
-    particles.n_attached = bound.n_attached
-    particles.hire_workers(
+    particles.add_workers(
         scratch=max(parts.scratch_rows, terms.scratch_rows, d),
         z=max(motion.transition_normals, motion.after_step_normals),
         previous=d * bound.model.names("after_step", "previous"),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,9 @@ class Snapshot(NamedTuple):
     row: int = 0
     latest: Floats | None = None
     dt: float = 0.0  # of the last step
+    # By the names that `BoundModel.attach` and `remember` were given. What is absent is zero.
+    attached: Mapping[str, Floats] = {}  # of shape (particles, numbers)
+    memory: Mapping[str, list[float]] = {}
 
     @classmethod
     def of(cls, particles: Particles, *, copy: bool, **counters: Any) -> "Snapshot":

@@ -26,7 +26,7 @@ from fastcmv._engine.step import advance, reset, rewind
 from fastcmv._errors import FilterError
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.seeds import Stream, stream_key
-from fastcmv._measure.particles import Particles
+from fastcmv._measure.particles import Particles, read_tiles, write_tiles
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.threads import WORK_PER_THREAD, reserve_threads
@@ -107,13 +107,12 @@ class Engine:
 
     def _reset(self) -> None:
         reset(self.run, stream_key(self.seed, self._stream))
-        slots = dict(zip(*self.bound.params, strict=True)) if self._varying_params else {}
         for name in self._varying_params:
-            self.attached(slots[name])[:] = np.reshape(self.model.params[name], (-1, 1))
+            self.attached(f"params.{name}")[:] = np.reshape(self.model.params[name], (-1, 1))
 
-    def attached(self, slot: Slot) -> Floats:
+    def attached(self, name: str) -> Floats:
         """The tiles of a value that each particle carries, until the next resampling."""
-        return self.particles.current_attached()[:, slot.offset : slot.offset + slot.size]
+        return self.particles.current_attached()[:, self.bound.attached[name].span]
 
     def set_params(self, model: Model) -> None:
         """Take the values of a model that differs in nothing else."""
@@ -129,6 +128,7 @@ class Engine:
         self._reset()
 
     def snapshot(self, *, copy: bool) -> Snapshot:
+        n = self.particles.n
         return Snapshot.of(
             self.particles,
             copy=copy,
@@ -138,6 +138,10 @@ class Engine:
             row=self.scope.row,
             latest=self.scope.latest.copy(),
             dt=self.scope.dt,
+            attached={name: read_tiles(self.attached(name), n) for name in self.bound.attached},
+            memory={
+                k: self.run.memory[at.span].tolist() for k, at in self.bound.remembered.items()
+            },
         )
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -150,6 +154,10 @@ class Engine:
         self.scope.dt = snapshot.dt
         if snapshot.latest is not None:
             self.scope.latest[:] = snapshot.latest
+        for name in self.bound.attached.keys() & snapshot.attached.keys():
+            write_tiles(self.attached(name), 0, snapshot.attached[name])
+        for name in self.bound.remembered.keys() & snapshot.memory.keys():
+            self.run.memory[self.bound.remembered[name].span] = snapshot.memory[name]
 
     def load(self, schedule: Schedule) -> None:
         """Stand at the start of the next piece of data, with a new table for its rows."""

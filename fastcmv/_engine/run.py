@@ -112,6 +112,7 @@ class Run(Struct):
     stale: bool  # the measure terms are not those of the cloud as it is
     log_mass: float
     log_likelihood: float
+    memory: Floats1  # what plugins keep from one row to the next
 
     # What the current sweep does.
     moves: bool

@@ -225,11 +225,14 @@ def rewind(run: Run) -> None:
 
 @kernel
 def reset(run: Run, key: int) -> None:
-    """Forget all data, and draw from the noise of ``key``. The caller sets the particles."""
+    """Forget all data, and take the noise of ``key``. The caller sets the states and weights."""
     scope = run.particles.scope
     scope.key = key
     scope.step = scope.row = 0
     scope.dt = run.log_mass = run.log_likelihood = 0.0
     fill(scope.latest, 0.0)
+    fill(run.memory, 0.0)
+    attached = run.particles.attached
+    fill(attached.reshape(attached.size), 0.0)
     run.stale = True
     rewind(run)

@@ -46,7 +46,7 @@ def evaluate(f: Callable[..., Any], x: Floats) -> Floats:
     particles.write(0, x)
     particles.scope = Scope(explains=True)
     particles.local = particles.new_rows(bound.size)
-    particles.hire_workers(scratch=0, z=0, previous=0, point=0)
+    particles.add_workers(scratch=0, z=0, previous=0, point=0)
     with naming_the_function(particles.workers):
         _fill_local(particles, _Evaluation(loop=tile_loop((bound,), particles.tile_size)))
     return particles.local.swapaxes(1, 2).reshape(-1, *bound.shape)[: len(x)]

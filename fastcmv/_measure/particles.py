@@ -55,7 +55,6 @@ class Particles(Struct):
         self.tile_size = tile_size(self.components)
         self.tiles = -(-n // self.tile_size)
         self.n_workers = min(MAX_THREADS, self.tiles)
-        self.n_attached = 0
         super().__init__(
             n=n,
             whole=n,
@@ -74,7 +73,7 @@ class Particles(Struct):
         """Zeroed memory with this many rows for each worker."""
         return aligned_zeros(self.n_workers, rows, self.tile_size)
 
-    def hire_workers(self, scratch: int, z: int, previous: int, point: int) -> None:
+    def add_workers(self, scratch: int, z: int, previous: int, point: int) -> None:
         """Make a worker for each thread that may run, with so many rows of each kind."""
         z_end = scratch + max(z, 1)
         previous_end = z_end + previous
@@ -118,10 +117,12 @@ def tile_size(components: int) -> int:
 
 def write_tiles(tiles: Floats, first: int, values: Floats) -> None:
     """Fill tiled memory from particle ``first`` on, with one particle's numbers after another's."""
-    if tiles.shape[1] == 1:  # tiles of one row lie end to end
+    if tiles.shape[1] == 1 and tiles.flags.c_contiguous:  # tiles of one row lie end to end
         tiles.reshape(-1)[first : first + len(values)] = values.reshape(-1)
     else:
-        copy_into_tiles(tiles, first, np.ascontiguousarray(values).reshape(len(values), -1))
+        copy_into_tiles(
+            tiles, first, np.ascontiguousarray(values).reshape(len(values), tiles.shape[1])
+        )
 
 
 def read_tiles(tiles: Floats, n: int, *, copy: bool = True) -> Floats:

@@ -17,7 +17,7 @@ from fastcmv._kernels.resampling import (
     draw_in_blocks,
     split_blocks,
 )
-from fastcmv._measure.particles import Particles
+from fastcmv._measure.particles import Particles, write_tiles
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.jit import kernel
@@ -84,8 +84,18 @@ class Resampling:
         ends[-1] = max(ends[-1], particles.n)  # any parent will do where the arrivals go
         take_children(particles)
         if arrived.size:
-            rows = arrived.reshape(-1, 1 + particles.components)
-            particles.write(children[rank], rows[:, 1:].repeat(rows[:, 0].astype(np.int64), axis=0))
+            self._write_arrivals(children[rank], arrived)
+
+    def _tiles(self) -> list[Floats]:
+        """All that a child inherits."""
+        return [self._particles.current(), self._particles.current_attached()]
+
+    def _write_arrivals(self, first: int, arrived: Floats) -> None:
+        x, attached = self._tiles()
+        parents = arrived.reshape(-1, 1 + x.shape[1] + attached.shape[1])
+        children = parents[:, 1:].repeat(parents[:, 0].astype(np.int64), axis=0)
+        write_tiles(x, first, children[:, : x.shape[1]])
+        write_tiles(attached, first, children[:, x.shape[1] :])
 
     def _by_strata(self, ends: Floats, key: int, step: int, threads: int) -> Floats:
         """The very points of one process. Returns each rank's first child, and then N."""
@@ -142,4 +152,4 @@ class Resampling:
         counts = np.diff(ends[low:high].clip(max=stop), prepend=first)
         live = np.flatnonzero(counts)
         tile, lane = np.divmod(low + live, self._particles.tile_size)
-        return np.column_stack([counts[live], self._particles.current()[tile, :, lane]])
+        return np.column_stack([counts[live], *(each[tile, :, lane] for each in self._tiles())])

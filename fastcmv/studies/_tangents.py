@@ -80,10 +80,10 @@ class TangentCloud:
         sensor = bound.sensor()
         assert isinstance(sensor, Bound)
         integrals = self._schedule.integrals
-        self._twins = bound.attach((self._n_twins, particles.components + 1))
+        twins = bound.attach("twins", (self._n_twins, particles.components + 1))
         self._tangents = _Tangents(
             n_twins=self._n_twins,
-            first_row=self._twins.offset,
+            first_row=twins.offset,
             sensor=tile_loop((sensor,), particles.tile_size),
             later=Scope(params=particles.scope.params, explains=True),
             dz=np.array(integrals.dz if integrals else self._schedule.data * np.nan),
@@ -116,7 +116,7 @@ class TangentCloud:
         engine = self.engine
         engine.restart(engine.model, seed)
         engine.load(self._schedule)
-        for twin in np.split(engine.attached(self._twins), self._n_twins, axis=1):
+        for twin in np.split(engine.attached("twins"), self._n_twins, axis=1):
             twin[:, :-1] = engine.particles.current()
             twin[:, -1] = 0.0
         self._tangents.dz_key = dz_key
