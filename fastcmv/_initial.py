@@ -8,7 +8,7 @@ import numpy as np
 
 from fastcmv._cloud import Cloud
 from fastcmv._compiler.binding import raised_by
-from fastcmv._compiler.function import read_signature
+from fastcmv._compiler.function import frozen_for_python, read_signature
 from fastcmv._compiler.names import Names
 from fastcmv._data.numbers import as_floats
 from fastcmv._errors import ModelError
@@ -27,11 +27,11 @@ class Initial:
 
     def __init__(self, given: Any) -> None:
         self._cloud = given if isinstance(given, Cloud) else None
-        self._sampler: Any = _sampler(given) if self._cloud is None else None
+        self._sampler: Any = _sampler(frozen_for_python(given)) if self._cloud is None else None
         is_function = callable(given) and not _is_distribution(given)
         self._unproven = is_function  # not yet seen to follow the seed
         # A design such as np.linspace(0, 1, n) must not start again in each block.
-        self._whole = is_function and "rng" not in read_signature("initial", given, _ARGUMENTS)[0]
+        self._whole = is_function and "rng" not in _named_by(given)
 
     def log_weights(self, n: int) -> Floats | None:
         """Those of a cloud that is used as it is, unless they are equal."""
@@ -89,11 +89,17 @@ def _sampler(given: Any) -> Sampler:
     if _is_distribution(given):
         return functools.partial(_from_distribution, given)
     if callable(given):
-        names, _ = read_signature("initial", given, _ARGUMENTS)
-        return functools.partial(_from_function, given, [n for n in names if n in _ARGUMENTS])
+        return functools.partial(_from_function, given, _named_by(given))
     if isinstance(given, list | tuple) and any(map(_is_distribution, given)):
         return functools.partial(_from_components, [_sampler(each) for each in given])
     return functools.partial(_from_point, _point(given))
+
+
+def _named_by(function: Any) -> dict[str, bool]:
+    """Those of rng, n and p that a function takes, and for each whether it has a default."""
+    names, defaults = read_signature("initial", function, _ARGUMENTS)
+    fixed = function.keywords if isinstance(function, functools.partial) else ()
+    return {name: name in defaults for name in names if name in _ARGUMENTS and name not in fixed}
 
 
 def _point(given: Any) -> Floats:
@@ -137,9 +143,14 @@ def _rvs(law: Any, size: int, rng: np.random.Generator) -> Any:
     return np.stack(draws, axis=-1) if isinstance(draws, tuple) else draws  # one for each component
 
 
-def _from_function(function: Any, names: list[str], rng: Any, n: int, params: Names) -> Floats:
+def _from_function(
+    function: Any, names: dict[str, bool], rng: Any, n: int, params: Names
+) -> Floats:
     given = {"rng": rng() if "rng" in names else None, "n": n, "p": params}
-    draw = functools.partial(function, **{name: given[name] for name in names})
+    arguments = {name: given[name] for name in names}
+    if names.get("p") and not params:  # in a model without parameters, `p=0.5` is the user's own
+        del arguments["p"]
+    draw = functools.partial(function, **arguments)
     count = n if "n" in names or "rng" in names else 1  # else it gives a point
     try:
         draws = draw() if "n" in names else [draw() for _ in range(count)]

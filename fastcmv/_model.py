@@ -1,6 +1,7 @@
 """A model: the user's functions, terms and parameters, checked and frozen."""
 
 import functools
+import io
 import operator
 import types
 from collections.abc import Mapping, Sequence
@@ -154,12 +155,23 @@ class Model:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (cloudpickle.dumps((type(self), vars(self))),)
+        file = io.BytesIO()
+        _Pickler(file).dump((type(self), vars(self)))
+        return _unpickle, (file.getvalue(),)
 
     def __repr__(self) -> str:
         shown = {k: v if np.ndim(v) == 0 else f"<array {v.shape}>" for k, v in self._params.items()}
         extras = {"measure": self._measure, "params": shown, "cells": self.cells}
         return f"Model({', '.join([*self.parts, *(f'{k}={v}' for k, v in extras.items() if v)])})"
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """SciPy's ``Normal`` would come back as a standard normal, whatever its parameters."""
+        kind = type(value)
+        if kind.__name__ == "Normal" and kind.__module__.startswith("scipy.stats"):
+            return object.__new__, (kind,), vars(value)
+        return super().reducer_override(value)
 
 
 def _restore(kind: type[Model], attributes: dict[str, Any]) -> Any:

@@ -11,8 +11,8 @@ def optimised_code(function):
     return re.search(r"^define .*?^}", module, re.MULTILINE | re.DOTALL)[0]
 
 
-def assert_vectorised(function):
+def assert_vectorised(function, also=frozenset()):
     code = optimised_code(function)
     assert "vector.body" in code
     assert "frem" not in code
-    assert set(re.findall(r"call .*@(?:llvm\.)?(\w+)", code)) <= INSTRUCTIONS
+    assert set(re.findall(r"call .*@(?:llvm\.)?(\w+)", code)) <= INSTRUCTIONS | also

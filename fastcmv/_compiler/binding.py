@@ -53,6 +53,11 @@ class Bound(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def out_shape(self) -> Shape:
+        """That of the array passed as ``out``. A function that never reads it gets one number."""
+        return self.shape if self.shape and self.function.fills_out else (1,)
+
+    @property
     def varies(self) -> bool:
         """Whether the result may differ between particles."""
         return any(argument.varies for _, argument in self.arguments)
@@ -60,6 +65,11 @@ class Bound(NamedTuple):
     @property
     def compiled(self) -> Any:
         return vectorized(self.function).dispatcher.overloads[self.kinds]
+
+    @property
+    def returns(self) -> bool:
+        """Whether the result is what the function returns, and not what it leaves in ``out``."""
+        return self.compiled.signature.return_type != types.none
 
 
 def bind(
@@ -80,13 +90,31 @@ def bind(
         # In a model without parameters, say, `p=2.0` is an argument of the user's own.
         if not (name in function.defaults and available[name] == Bundle((), ()))
     )
-    if function.names("out"):
+    if function.fills_out:
         return _bind_out(function, arguments, example, out_shapes)
-    bound = Bound(function, arguments, _compile(function, arguments, 0), ())
-    shape = _static_shape(function.name, bound.compiled.signature.return_type)
-    if shape is None:
-        shape = _shape_of(function.name, _call(bound, example))
-    return bound._replace(shape=shape)
+    bound = Bound(function, arguments, _compile(function, arguments, 1), ())
+    if function.names("out") and not bound.returns:
+        raise ModelError(f"{function.name} returns nothing and never fills out, as out[0] = x does")
+    return bound._replace(shape=_returned_shape(bound, example))
+
+
+def _returned_shape(bound: Bound, example: Example) -> Shape:
+    name = bound.function.name
+    shape = _static_shape(name, bound.compiled.signature.return_type)
+    return _shape_of(name, evaluate_at(bound, example)) if shape is None else shape
+
+
+def _require_one_result(bound: Bound, example: Example) -> None:
+    """For a function that uses ``out``: it only fills it, or returns something of its shape."""
+    function = bound.function
+    kind = bound.compiled.signature.return_type
+    if not bound.returns:
+        if function.replaces_out:
+            raise ModelError(f"{function.name} assigns to the name out: write out[:] = to fill it")
+    elif not (isinstance(kind, types.Array) or "out" in function.defaults):
+        raise ModelError(f"{function.name} both fills out and returns {kind}: do one or the other")
+    elif (shape := _returned_shape(bound, example)) not in (bound.shape, bound.shape or (1,)):
+        raise ModelError(f"{function.name} must give shape {bound.shape}, but gives shape {shape}")
 
 
 def _bind_out(
@@ -105,6 +133,7 @@ def _bind_out(
             try:
                 if len(shapes) > 1:
                     _call(bound, example, np.zeros(shape or 1))
+                _require_one_result(bound, example)
                 return bound
             except ModelError as error:
                 failures.append(error)
@@ -114,6 +143,8 @@ def _bind_out(
 
 def fills_any_length(bound: Bound, example: Example) -> bool:
     """Whether a function would also write to a longer ``out``, so that it implies no length."""
+    if not bound.function.fills_out:
+        return False
     longer = np.full(bound.size + 1, _UNTOUCHED)
     try:
         _call(bound, example, longer)
@@ -165,23 +196,38 @@ def _python_value(argument: Argument, kind: Any, example: Example) -> Any:
 
 def evaluate_at(bound: Bound, example: Example) -> Any:
     """What the function gives for one particle."""
-    out = np.zeros(bound.shape or 1) if bound.function.names("out") else None
+    out = np.zeros(bound.out_shape) if bound.function.names("out") else None
     result = _call(bound, example, out)
-    return result if out is None else out
+    return result if bound.returns else out
 
 
 def _call(bound: Bound, example: Example, out: Any = None) -> Any:
-    """Call the compiled function from Python, on example values."""
+    """Call the compiled function from Python, on example values.
+
+    They are no particle's, so they may lie outside the function's domain. It then gives NaN.
+    """
     given = dict(bound.arguments)
     others = vectorized(bound.function).defaults | ({} if out is None else {"out": out})
     values = [
         _python_value(given[name], kind, example) if name in given else others[name]
         for name, kind in zip(bound.function.arguments, bound.kinds, strict=True)
     ]
+    blank = None if out is None else out.copy()
     try:
-        return bound.compiled.entry_point(*values)
+        try:
+            return bound.compiled.entry_point(*values)
+        except (ValueError, ArithmeticError, UnboundLocalError):
+            if out is not None:
+                out[...] = blank
+            return _lenient(bound.function, bound.kinds)(*values)
     except Exception as error:
         raise raised_by(bound.function.name, error) from error
+
+
+@global_compiler_lock
+def _lenient(function: UserFunction, kinds: tuple[Any, ...]) -> Any:
+    with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning):
+        return vectorized(function, lenient=True).dispatcher.compile(kinds)
 
 
 def raised_by(name: str, error: BaseException) -> ModelError:
@@ -215,7 +261,7 @@ def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> 
     def kind(name: str, form: str) -> Any:
         if name in given:
             return type_of(given[name], form)
-        if name == "out" and out_ndim:
+        if name == "out" and function.names("out"):
             return types.Array(types.float64, out_ndim, "C")
         if name not in defaults:
             raise ModelError(f"{function.name} names {name}, which it cannot have here")
@@ -231,7 +277,7 @@ def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> 
 @functools.cache
 @global_compiler_lock  # threads must share one dispatcher, and the warning filters are global
 def _compile(function: UserFunction, arguments: Arguments, out_ndim: int) -> tuple[Any, ...]:
-    """Compile, and give the type of every argument. ``out_ndim`` is 0 if there is no ``out``."""
+    """Compile, and give the type of every argument. ``out``, if any, has ``out_ndim`` axes."""
     reasons = []
     for kinds in dict.fromkeys(_candidates(function, arguments, out_ndim)):
         try:

@@ -16,16 +16,17 @@ from numba.core import cgutils
 
 from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import Argument, Bundle, Frame, Generator, Scope, Shape, Slot
-from fastcmv._compiler.inspection import mark_lane_loop
+from fastcmv._compiler.inspection import builds_arrays, mark_lane_loop
 from fastcmv._compiler.stand_ins import Callee
 from fastcmv._compiler.vectorize import vectorized
 from fastcmv._errors import ModelError
 from fastcmv._kernels.draws import Draws
-from fastcmv._numba.compat import emit_status_call
+from fastcmv._numba.compat import clear_exception_slot, emit_status_call, function_llvm, raising
 from fastcmv._numba.structs import WORD, borrow_array, emit_struct, load_field, store_field
 
 _DOUBLE = ir.DoubleType()
 _UNROLLED = 64  # longer copies stay loops, or compiling would take minutes
+_MOST_ON_STACK = 1024  # doubles in one array: the heap is slower, but a thread's stack may be small
 
 
 class Emitter:
@@ -42,6 +43,8 @@ class Emitter:
         self._scope = load_field(context, builder, Frame._numba_type_, frame, "scope")
         self._before_loop = builder.block  # stays open while the loop is emitted
         self._lane: Any = None
+        self._on_heap: list[Any] = []  # what the current call must free
+        self._postponed: list[tuple[Any, Any, Any]] = []
 
     def loop(self, number: int, functions: Sequence[tuple[int, int, Bound]]) -> None:
         """Emit loop ``number``, for triples of a position in the group, a row and a function."""
@@ -58,6 +61,7 @@ class Emitter:
                 self._evaluate(bound, WORD(row))
             latch = builder.block
         mark_lane_loop(latch.terminator, (each.compiled for *_, each in functions))
+        self._raise_postponed()
         with builder.goto_block(self._before_loop):
             builder.branch(start)
 
@@ -106,30 +110,50 @@ class Emitter:
     def _array(self, kind: Any, data: Any, shape: Shape) -> Any:
         return borrow_array(self._context, self._builder, kind, data, [*map(WORD, shape or (1,))])
 
-    def _on_stack(self, size: int) -> Any:
-        """Where all indexes are constant, LLVM turns this memory into registers."""
-        block = cgutils.alloca_once(self._builder, _DOUBLE, size)
-        return self._builder.bitcast(block, _DOUBLE.as_pointer())
+    def _scratch(self, size: int, zeroed: bool = False) -> Any:
+        """Doubles for one call. Where all indexes are constant, LLVM keeps them in registers."""
+        builder = self._builder
+        if size <= _MOST_ON_STACK:
+            block = cgutils.alloca_once(builder, _DOUBLE, size)
+        else:
+            block = self._context.nrt.allocate(builder, WORD(8 * size))
+            self._on_heap.append(block)
+        if zeroed:
+            cgutils.memset(builder, block, WORD(8 * size), 0)
+        return builder.bitcast(block, _DOUBLE.as_pointer())
+
+    def _free_scratch(self) -> None:
+        for block in self._on_heap:
+            self._context.nrt.free(self._builder, block)
 
     def _argument(self, argument: Argument, kind: Any) -> Any:
-        context = self._context
         builder = self._builder
         if isinstance(argument, Generator):
             return self._generator(argument)
         if isinstance(argument, Bundle):
-            return context.make_tuple(builder, kind, [*map(self._argument, argument.slots, kind)])
-        if isinstance(kind, types.BaseTuple):
-            numbers = [self._number(argument, WORD(i)) for i in range(len(kind))]
-            return context.make_tuple(builder, kind, numbers)
-        if not isinstance(kind, types.Array):
-            return self._number(argument, WORD(0))
-        if not argument.varies:
+            items = [*map(self._argument, argument.slots, kind)]
+            return self._context.make_tuple(builder, kind, items)
+        if argument.varies:
+            return self._copy(argument, kind)
+        if isinstance(kind, types.Array) and argument.size * self.width > _UNROLLED:
             data = builder.gep(self._field(argument.field), [WORD(argument.offset)])
             return self._array(kind, data, argument.shape)
-        data = self._on_stack(argument.size)
-        for index in self._each(argument.size):
-            builder.store(self._number(argument, index), builder.gep(data, [index]))
-        return self._array(kind, data, argument.shape)
+        # LLVM will not move a load out of the loop if it comes after a check.
+        with builder.goto_block(self._before_loop):
+            return self._copy(argument, kind)
+
+    def _copy(self, slot: Slot, kind: Any) -> Any:
+        """A slot's numbers as a tuple, a number or an array."""
+        builder = self._builder
+        if isinstance(kind, types.BaseTuple):
+            numbers = [self._number(slot, WORD(i)) for i in range(len(kind))]
+            return self._context.make_tuple(builder, kind, numbers)
+        if not isinstance(kind, types.Array):
+            return self._number(slot, WORD(0))
+        data = self._scratch(max(slot.size, 1))
+        for index in self._each(slot.size):
+            builder.store(self._number(slot, index), builder.gep(data, [index]))
+        return self._array(kind, data, slot.shape)
 
     def _generator(self, generator: Generator) -> Any:
         """An ``rng`` at the first draw of this particle in this step."""
@@ -162,23 +186,64 @@ class Emitter:
             else:
                 values.append(context.get_constant_generic(builder, kind, defaults[name]))
 
-        signature = compiled.signature
+        returned = compiled.signature.return_type
         status, result = emit_status_call(context, builder, compiled, values)
-        with (
-            self._failing(status.is_error, "raised an exception, or indexed out of bounds"),
-            builder.if_then(self._field("explains")),
-        ):
-            context.call_conv.return_status_propagate(builder, status)
-        if filled is None:
-            self._store(result, signature.return_type, bound.shape, row)
+        if self._postpones(compiled):
+            self._postpone(status)
         else:
+            self._raise_if(status.is_error, status)
+
+        if not bound.returns:
+            assert filled is not None
             self._close_out(bound, *filled, row)
-        context.nrt.decref(builder, signature.return_type, result)
+        elif context.data_model_manager[returned].contains_nrt_meminfo():
+            with builder.if_then(status.is_ok, likely=True):  # a failed call returns no array
+                self._store(result, returned, bound.shape, row)
+                context.nrt.decref(builder, returned, result)
+        else:
+            self._store(result, returned, bound.shape, row)
+        self._free_scratch()
+        self._on_heap = []
+
+    def _postpones(self, compiled: Any) -> bool:
+        """A function that allocates would not vectorise anyway, and leaks each time it raises."""
+        return not builds_arrays(function_llvm(compiled))
+
+    def _postpone(self, status: Any) -> None:
+        """Note an exception and go on, since LLVM vectorises no loop that may end early.
+
+        Numba describes an exception by an address. The loop keeps the largest that it meets, which
+        is a reduction like any other, and which disappears if the function cannot raise.
+        """
+        builder = self._builder
+        clear_exception_slot(builder, status)
+        self._raise_if(builder.and_(status.is_error, builder.not_(status.is_user_exc)), status)
+        with builder.goto_block(self._before_loop):
+            largest = cgutils.alloca_once_value(builder, WORD(0))
+        address = builder.ptrtoint(status.excinfoptr, WORD)
+        address = builder.select(status.is_user_exc, address, WORD(0))
+        so_far = builder.load(largest)
+        is_larger = builder.icmp_unsigned(">", address, so_far)
+        builder.store(builder.select(is_larger, address, so_far), largest)
+        self._postponed.append((self._failure, largest, status))
+
+    def _raise_postponed(self) -> None:
+        builder = self._builder
+        for failure, largest, status in self._postponed:
+            self._failure = failure
+            exception = builder.inttoptr(builder.load(largest), status.excinfoptr.type)
+            self._raise_if(cgutils.is_not_null(builder, exception), raising(status, exception))
+
+    def _raise_if(self, condition: Any, status: Any) -> None:
+        with (
+            self._failing(condition, "raised an exception, or indexed out of bounds"),
+            self._builder.if_then(self._field("explains")),
+        ):
+            self._context.call_conv.return_status_propagate(self._builder, status)
 
     def _open_out(self, bound: Bound, kind: Any, row: Any) -> Any:
-        data = self._on_stack(bound.size)
-        cgutils.memset(self._builder, data, WORD(8 * bound.size), 0)
-        return self._array(kind, data, bound.shape)
+        data = self._scratch(math.prod(bound.out_shape), zeroed=True)
+        return self._array(kind, data, bound.out_shape)
 
     def _close_out(self, bound: Bound, kind: Any, out: Any, row: Any) -> None:
         builder = self._builder
@@ -195,6 +260,7 @@ class Emitter:
         with cgutils.if_unlikely(builder, condition):
             for i, word in enumerate([*map(WORD, where), length or WORD(-1)]):
                 builder.store(word, builder.gep(self._field("failure"), [WORD(i)]))
+            self._free_scratch()
             yield
             self._context.call_conv.return_user_exc(builder, ModelError, (f"{name} {reason}",))
 
@@ -214,6 +280,8 @@ class Emitter:
         elif isinstance(kind, types.Array) and kind.ndim == 0:
             data = context.make_array(kind)(context, builder, value).data
             self._store(context.unpack_value(builder, kind.dtype, data), kind.dtype, (), row)
+        elif not shape and isinstance(kind, types.Array):  # the `out` of one number
+            self._store(value, kind, (1,), row)
         elif shape:
             length = self._builtin(len, (kind,), [value])[0]
             wrong = builder.icmp_signed("!=", length, WORD(shape[0]))

@@ -82,7 +82,8 @@ class Bundle(NamedTuple):
     @classmethod
     def packed(cls, field: str, shapes: Mapping[str, Shape]) -> "Bundle":
         """Values of these shapes, one after another in ``field``."""
-        slots, offset = {}, 0
+        slots = {}
+        offset = 0
         for name, shape in shapes.items():
             slots[name] = Slot(field, shape, offset)
             offset += math.prod(shape)

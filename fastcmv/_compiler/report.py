@@ -36,7 +36,7 @@ def verdict(bound: Bound, tile: int) -> Verdict:
         return Verdict(True, "in a vector loop")
     if has_loop(function_llvm(bound.compiled)):
         causes.append("has a loop that was not unrolled")
-    unexplained = "may raise: it has an index that must be checked, a raise or an assert"
+    unexplained = "LLVM found vectors no faster here, as it may for a table or an integer division"
     return Verdict(False, "; ".join(dict.fromkeys(causes)) or unexplained)
 
 

@@ -6,10 +6,12 @@ Numba's version of the original does not.
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 from numba import types
 from numba.core import cgutils
@@ -59,6 +61,17 @@ def forward(
     return callee.result(types.StarArgTuple.from_types(kinds)), generate
 
 
+def standing_for(original: Any, choose: Any) -> Any:
+    """An intrinsic that remembers what the user wrote, so that it gets the same checks."""
+    stand_in = intrinsic(choose)
+    stand_in.original = original_of(original)
+    return stand_in
+
+
+def original_of(function: Any) -> Any:
+    return getattr(function, "original", function)
+
+
 @inlined
 def _log_to_base(x: float, base: float) -> float:
     return maths.log(x) / maths.log(base)
@@ -79,7 +92,7 @@ def stand_in_for(original: Any, scalar: Any) -> Any:
         return forward(typing, original, kinds)
 
     stand_in.__name__ = original.__name__
-    return intrinsic(stand_in)
+    return standing_for(original, stand_in)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
@@ -128,10 +141,19 @@ def _choose_names(
     return None
 
 
-@intrinsic
-def absolute(typing: Any, *kinds: Any) -> Any:
+def _absolute(typing: Any, *kinds: Any) -> Any:
     """Numba's own takes no arrays."""
     return forward(typing, np.abs if isinstance(kinds[0], types.Array) else abs, kinds)
+
+
+def _integer(typing: Any, *kinds: Any) -> Any:
+    """Numba's own leaves an unsigned integer unsigned."""
+    whole = len(kinds) == 1 and isinstance(kinds[0], types.Integer)
+    return forward(typing, int, kinds, [types.int64] if whole else kinds)
+
+
+absolute = standing_for(abs, _absolute)
+integer = standing_for(int, _integer)
 
 
 @inlined
@@ -142,19 +164,62 @@ def whole_power(base: int, exponent: int) -> int:
     return int(base**exponent)
 
 
+@inlined(allocates=True)
+def _whole_powers(base: Any, exponent: Any) -> Any:
+    if np.any(np.asarray(exponent) < 0):
+        raise ValueError("an integer to a negative power: write the base as a float")
+    return base**exponent
+
+
+def _of_integers(kinds: Sequence[Any]) -> bool:
+    """Whether they are all integers, or arrays of them."""
+    return all(isinstance(getattr(kind, "dtype", kind), types.Integer) for kind in kinds)
+
+
 def power_with(own: Any, otherwise: Any, suited: Any = types.Integer) -> Any:
     """A power that calls ``own`` if both operands are of the ``suited`` kinds."""
 
     def power(typing: Any, *kinds: Any) -> Any:
         suits = all(isinstance(kind, suited) for kind in kinds)
+        if not suits and _of_integers(kinds) and original_of(otherwise) is not operator.ipow:
+            return forward(typing, _whole_powers, kinds)
         return forward(typing, own if suits else otherwise, kinds)
 
-    return intrinsic(power)
+    return standing_for(otherwise, power)
+
+
+@inlined(allocates=True)
+def _floor_divide(a: Any, b: Any) -> Any:
+    return a // b
+
+
+@inlined(allocates=True)
+def _divmod(a: Any, b: Any) -> Any:
+    return a // b, a % b
+
+
+@inlined(allocates=True)
+def _whole_fmod(a: Any, b: Any) -> Any:
+    return np.sign(a) * (np.abs(a) % np.abs(b))
+
+
+def _corrected(original: Any, own: Any, otherwise: Any = None) -> Any:
+    """Calls ``own``. If there is an ``otherwise``, then only on integers."""
+
+    def choose(typing: Any, *kinds: Any) -> Any:
+        return forward(typing, otherwise if otherwise and not _of_integers(kinds) else own, kinds)
+
+    return standing_for(original, choose)
 
 
 @inlined(allocates=True)
 def _product_of_floats(a: Any, b: Any) -> Any:
     return np.dot(a.astype(np.float64), b.astype(np.float64))
+
+
+@inlined(allocates=True)
+def _product_of_flags(a: Any, b: Any) -> Any:
+    return _product_of_floats(a, b) > 0
 
 
 def product_for(original: Any) -> Any:
@@ -163,11 +228,48 @@ def product_for(original: Any) -> Any:
     def product(typing: Any, *kinds: Any) -> Any:
         items = [getattr(kind, "dtype", None) for kind in kinds if isinstance(kind, types.Array)]
         real = len(items) == len(kinds) == 2 and all(isinstance(item, REAL) for item in items)
+        if real and set(items) == {types.boolean}:
+            return forward(typing, _product_of_flags, kinds)
         converts = real and set(items) != {types.float64}
         return forward(typing, _product_of_floats if converts else original, kinds)
 
     product.__name__ = original.__name__
-    return intrinsic(product)
+    return standing_for(original, product)
+
+
+@functools.cache
+def _with_output(function: Any, inputs: int) -> Any:
+    """A ufunc or ``np.dot``, whose output array, if it gets one, may overlap its inputs.
+
+    Numba's own writes while it reads, and does not compare the shapes.
+    """
+
+    def unary(a: Any, out: Any) -> Any:
+        return _fill(out, function(a))
+
+    def binary(a: Any, b: Any, out: Any) -> Any:
+        return _fill(out, function(a, b))
+
+    @functools.cache
+    def filling() -> Any:
+        return numba.njit(**OPTIONS | INLINE)(unary if inputs == 1 else binary)
+
+    def choose(typing: Any, *kinds: Any) -> Any:
+        return forward(typing, filling() if len(kinds) > inputs else function, kinds)
+
+    choose.__name__ = original_of(function).__name__
+    return standing_for(function, choose)
+
+
+def _fill(out: Any, values: Any) -> Any:
+    out[...] = values
+    return out
+
+
+@overload(_fill, jit_options=INLINE, strict=False)
+def _choose_fill(out: Any, values: Any) -> Any:
+    given = np.dtype(str(getattr(values, "dtype", values)))
+    return _fill if np.can_cast(given, str(out.dtype), "same_kind") else None
 
 
 # The functions of scipy.special that models use most. Numba has none of them.
@@ -216,10 +318,21 @@ _SWAPS: dict[Any, Any] = {
     for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: maths.lgamma}).items()
 } | {np.where: _where, np.clip: _clip_by_name, np.dot: product_for(np.dot)}
 _SWAPS |= {each: power_with(whole_power, _SWAPS.get(each, each)) for each in (pow, np.power)}
+# Numba's own round a quotient before they floor it, and lose the sign of an integer's remainder.
+_SWAPS |= {
+    np.floor_divide: _corrected(np.floor_divide, _floor_divide),
+    np.divmod: _corrected(np.divmod, _divmod),
+    np.fmod: _corrected(np.fmod, _whole_fmod, _SWAPS[np.fmod]),
+}
 
 
 def swapped(value: Any) -> Any:
     """The stand-in for a function, or else ``value`` itself."""
     if not (callable(value) and isinstance(value, Hashable)):
         return value
-    return _SWAPS.get(value) or _for_special(value)
+    function = _SWAPS.get(value) or _for_special(value)
+    if value is np.dot:
+        return _with_output(function, 2)
+    if isinstance(value, np.ufunc) and value.nout == 1 and value.__name__ in vars(np):
+        return _with_output(function, value.nin)
+    return function

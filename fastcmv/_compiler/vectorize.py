@@ -17,12 +17,28 @@ from numba import types
 from numba.core import ir
 from numba.extending import intrinsic
 
-from fastcmv._compiler.function import FunctionCopier, UserFunction, module_with, read_signature
+from fastcmv._compiler.checks import CheckingLower, MemoryCheckingLower
+from fastcmv._compiler.function import (
+    FunctionCopier,
+    UserFunction,
+    module_with,
+    read_signature,
+    with_code,
+)
 from fastcmv._compiler.names import is_vector
-from fastcmv._compiler.passes import assign_before, call_before, call_in_place_of, compiler_with
+from fastcmv._compiler.passes import (
+    assign_before,
+    call_before,
+    call_in_place_of,
+    compiler_with,
+    jit_as_users,
+    return_last_argument,
+    typed_call_in_place_of,
+)
 from fastcmv._compiler.stand_ins import (
     REAL,
     absolute,
+    integer,
     is_special,
     power_with,
     product_for,
@@ -31,10 +47,11 @@ from fastcmv._compiler.stand_ins import (
     whole_power,
 )
 from fastcmv._kernels import maths
-from fastcmv._numba.compat import NopythonTypeInference, ReconstructSSA, constant_of, definition_of
-from fastcmv._numba.jit import INLINE, OPTIONS, inlined
+from fastcmv._numba.compat import constant_of, definition_of
+from fastcmv._numba.jit import OPTIONS, inlined
 
 _POWERS = (operator.pow, operator.ipow)
+MAY_OVERFLOW = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift)
 
 
 @inlined
@@ -72,25 +89,20 @@ def scalar_operator(function_ir: Any, operation: Any, right: Any) -> Any:
     return None if cheap else _OPERATORS.get(operation)
 
 
-def _last_argument(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """The code of an intrinsic that returns its last argument."""
-    context.nrt.incref(builder, signature.args[-1], arguments[-1])
-    return arguments[-1]
-
-
 @intrinsic
 def _tuple(_: Any, items: Any) -> Any:
     """Numba's own leaves a vector a vector, which ``(a, *x)`` could then not join."""
     if not isinstance(items, types.BaseTuple):
         return None
-    return types.BaseTuple.from_types(list(items))(items), _last_argument
+    return types.BaseTuple.from_types(list(items))(items), return_last_argument
 
 
 @intrinsic
 def _unshared(_: Any, target: Any, other: Any) -> Any:
     """``other``, or a copy if it might overlap ``target``, as in ``a += a[::-1]``."""
-    if not all(isinstance(kind, types.Array) and kind.mutable for kind in (target, other)):
-        return other(target, other), _last_argument
+    # Arrays of packs are a subclass. Their operators finish reading before they write.
+    if not all(type(kind) is types.Array and kind.mutable for kind in (target, other)):
+        return other(target, other), return_last_argument
     copy = other.copy(layout="C")
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -104,18 +116,31 @@ def _may_be_a_view(function_ir: Any, variable: Any) -> bool:
     return not (isinstance(source, ir.Const) or getattr(source, "op", "") in ("binop", "unary"))
 
 
+def unshare_operand(state: Any, block: Any, assignment: Any) -> None:
+    """NumPy reads all of ``b`` before ``a += b`` writes to ``a``."""
+    value = assignment.value
+    if value.op == "inplace_binop" and _may_be_a_view(state.func_ir, value.rhs):
+        apart = call_before(block, assignment, _unshared, [value.lhs, value.rhs])
+        value.rhs = assign_before(block, assignment, apart)
+
+
+def swap_constructor(state: Any, block: Any, assignment: Any) -> None:
+    """``int`` and ``tuple`` also name types, so they are swapped only where they are called."""
+    value = assignment.value
+    if value.op == "call" and len(value.args) == 1:
+        callee = definition_of(state.func_ir, value.func)
+        for original, stand_in in ((tuple, _tuple), (int, integer)):
+            if isinstance(callee, ir.Global) and callee.value is original:
+                call_in_place_of(block, assignment, stand_in, list(value.args))
+
+
 def _swap_operator(state: Any, block: Any, assignment: Any) -> None:
-    """Before types are known: call stand-ins in place of operators and of ``tuple``."""
+    """Before types are known: call stand-ins in place of operators."""
+    unshare_operand(state, block, assignment)
+    swap_constructor(state, block, assignment)
     old = assignment.value
-    if old.op == "inplace_binop" and _may_be_a_view(state.func_ir, old.rhs):
-        apart = call_before(block, assignment, _unshared, [old.lhs, old.rhs])
-        old.rhs = assign_before(block, assignment, apart)
     if old.op.endswith("binop") and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
         call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
-    elif old.op == "call" and len(old.args) == 1:
-        callee = definition_of(state.func_ir, old.func)
-        if isinstance(callee, ir.Global) and callee.value is tuple:
-            call_in_place_of(block, assignment, _tuple, list(old.args))
 
 
 def _refuse_tuple_arithmetic(state: Any, block: Any, assignment: Any) -> None:
@@ -128,19 +153,43 @@ def _refuse_tuple_arithmetic(state: Any, block: Any, assignment: Any) -> None:
         raise TypeError("a vector that is unpacked with * cannot be used as an array")
 
 
+def _within_range_of(kind: Any, operation: Any) -> Any:
+    """An operator on arrays that raises where NumPy's narrow integers would wrap around."""
+    lowest = kind.minval
+    highest = kind.maxval
+
+    def checked(a: Any, b: Any) -> Any:
+        result = operation(a, b)
+        if np.any((result < lowest) | (result > highest)):
+            raise OverflowError("an array of narrow or unsigned integers overflows: use floats")
+        return result
+
+    return numba.njit(**OPTIONS)(checked)
+
+
 def _follow_numpy(state: Any, block: Any, assignment: Any) -> None:
-    """In NumPy a sum of boolean arrays is their "or". Inside a longer expression Numba counts."""
+    """Once types are known: mend arithmetic on arrays of booleans and of narrow integers."""
     _refuse_tuple_arithmetic(state, block, assignment)
     value = assignment.value
     result = state.typemap[assignment.target.name]
-    of_flags = isinstance(result, types.Array) and result.dtype == types.boolean
-    if of_flags and value.op == "binop" and value.fn is operator.add:
-        value.fn = operator.or_
+    if not (value.op in ("binop", "unary") and isinstance(result, types.Array)):
+        return
+    kinds = [state.typemap[each.name] for each in value.list_vars()]
+    if all(getattr(kind, "dtype", kind) == types.boolean for kind in kinds):
+        if value.fn in (operator.sub, operator.neg):
+            raise TypeError("NumPy does not subtract or negate booleans: multiply them by 1.0")
+        if value.fn is operator.add:  # in a longer expression Numba would count
+            value.fn = operator.or_
+    arrays = [kind.dtype for kind in kinds if isinstance(kind, types.Array)]
+    narrow = len(arrays) == 1 and isinstance(arrays[0], types.Integer) and arrays[0] != types.int64
+    if narrow and isinstance(result.dtype, types.Integer) and value.fn in MAY_OVERFLOW:
+        checked = _within_range_of(arrays[0], value.fn)
+        typed_call_in_place_of(state, block, assignment, checked, [value.lhs, value.rhs])
 
 
-_VectorCompiler = compiler_with(
-    {ReconstructSSA: _swap_operator, NopythonTypeInference: _follow_numpy}
-)
+@functools.cache
+def _pipeline(lower: Any) -> Any:
+    return compiler_with(lower, _swap_operator, _follow_numpy)
 
 
 @functools.cache
@@ -149,11 +198,10 @@ def _with_vector_maths(module: Any) -> Any:
     return module_with(module, {**swaps, "random": None})  # however np.random is reached
 
 
-def _jit(function: FunctionType) -> Any:
+def _jit(lower: Any, function: FunctionType) -> Any:
     function.__globals__.setdefault("abs", absolute)
     function.__globals__.setdefault("pow", swapped(pow))
-    options = OPTIONS | INLINE | {"boundscheck": True, "pipeline_class": _VectorCompiler}
-    return numba.njit(**options)(function)
+    return jit_as_users(function, _pipeline(lower))
 
 
 def _on_value(value: Any) -> Any:
@@ -177,11 +225,11 @@ def by_position(function: UserFunction, on_value: Any, jit: Any) -> Jitted:
     count = top.__code__.co_argcount + top.__code__.co_kwonlyargcount
     code = top.__code__.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
     defaults = read_signature(function.name, top, function.allowed)[1]
-    positional = FunctionType(code, dict(top.__globals__), closure=top.__closure__)
-    return Jitted(jit(positional), defaults)
+    return Jitted(jit(with_code(top, code)), defaults)
 
 
 @functools.cache
-def vectorized(function: UserFunction) -> Jitted:
-    """The function for one particle at a time."""
-    return by_position(function, _on_value, _jit)
+def vectorized(function: UserFunction, lenient: bool = False) -> Jitted:
+    """The function for one particle at a time. If ``lenient``, only its indexes are checked."""
+    lower = MemoryCheckingLower if lenient else CheckingLower
+    return by_position(function, _on_value, functools.partial(_jit, lower))

@@ -15,7 +15,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
-from numba.core.callconv import errcode_t, excinfo_ptr_t
+from numba.core.callconv import RETCODE_USEREXC, errcode_t, excinfo_ptr_t
 from numba.core.compiler import Compiler as DefaultCompiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.ir_utils import (
@@ -132,6 +132,20 @@ def emit_status_call(context: Any, builder: Any, compiled: Any, values: Sequence
     """Emit a call that does not pass an exception on. Gives the call's status and its result."""
     context.add_linking_libs([compiled.library])
     return context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
+
+
+def clear_exception_slot(builder: Any, status: Any) -> None:
+    """After a call: empty the variable that received its exception, as Numba does only once.
+
+    In a loop it would otherwise carry a value from turn to turn, which stops vectorisation.
+    """
+    _, received, _ = status.excinfoptr.operands  # select(is_user_exc, load(slot), undefined)
+    builder.store(excinfo_ptr_t(None), received.operands[0])
+
+
+def raising(status: Any, exception: Any) -> Any:
+    """The status of a call that raised the exception which this address describes."""
+    return status._replace(code=RETCODE_USEREXC, excinfoptr=exception)
 
 
 def value_of(structure: Any) -> Any:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import TypingError
 from numba.core.typing import signature
 from numba.extending import lower_builtin, models, register_model, type_callable
+
+from fastcmv._numba.compat import as_callee, global_compiler_lock, machine_code_address
 
 WORD = ir.IntType(64)
 
@@ -72,13 +73,13 @@ class _Model(models.StructModel):
 @global_compiler_lock  # asking for an address makes LLVM finish whatever it has been given
 def address_of(dispatcher: Any, *argument_types: Any) -> int:
     """Compile a function, or load it from the cache, and say where its machine code begins."""
-    dispatcher = dispatcher._numba_type_.dispatcher  # as a compiled caller would see it
+    dispatcher = as_callee(dispatcher)
     if argument_types not in dispatcher.overloads:
         dispatcher.compile(argument_types)
     compiled = dispatcher.overloads[argument_types]
     if compiled.signature.return_type != types.none:
         raise TypeError(f"{dispatcher.__name__} returns a value, so it cannot be a procedure")
-    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    return machine_code_address(compiled)
 
 
 def emit_call(context: Any, builder: Any, address: Any, kinds: Any, values: Any) -> None:

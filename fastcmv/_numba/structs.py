@@ -15,7 +15,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     NativeValue,
     infer_getattr,
@@ -27,6 +26,7 @@ from numba.extending import (
 )
 
 from fastcmv._numba.arrays import data_address
+from fastcmv._numba.compat import AttributeTemplate, value_of
 from fastcmv._numba.procedures import WORD, ProcedureType
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
@@ -226,7 +226,7 @@ def borrow_array(context: Any, builder: Any, kind: Any, data: Any, shape: list[A
     array.nitems = functools.reduce(builder.mul, shape, WORD(1))
     array.shape = cgutils.pack_array(builder, shape, WORD)
     array.strides = cgutils.pack_array(builder, strides, WORD)
-    return array._getvalue()
+    return value_of(array)
 
 
 @lower_getattr_generic(StructType)

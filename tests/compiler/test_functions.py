@@ -127,6 +127,19 @@ def test_expect_runs_in_python_what_cannot_compile():
     assert cloud.expect(lambda x: (x - cloud.mean) ** 2) == pytest.approx(cloud.var)
 
 
+def sometimes_assigned(x):
+    if x > 100:
+        raise ValueError("too large")
+    if x > 0:
+        rate = 2.0
+    return rate * x
+
+
+@numba.njit("float64(float64)")
+def declared(x):
+    return math.cos(x)
+
+
 def lorenz_96(x, out):
     for i in range(8):
         out[i] = (x[(i + 1) % 8] - x[i - 2]) * x[i - 1] - x[i] + 8
@@ -141,6 +154,9 @@ def lorenz_96(x, out):
         ((3,), unpacks),
         ((3,), lambda x, p: (p.b[0] * x[1], A[1, 2] * math.cos(x[0]), 0)),
         ((8,), lorenz_96),
+        ((), lambda x, p: p.b[0] * math.sqrt(x) + p.b[1] * math.log(x) / (1 + math.exp(-x))),
+        ((), lambda x, t: math.floor(x) + (int(x) + 1) % 3 + int(x) ** 2 + math.pow(x, t)),
+        ((), lambda x: sometimes_assigned(x) + declared(x)),
     ],
 )
 def test_typical_functions_vectorise(shape, f):
@@ -151,4 +167,5 @@ def test_typical_functions_vectorise(shape, f):
         "p": Bundle.packed("params", {"a": (), "b": (2,)}),
     }
     bound = bind(UserFunction("f", f, [*available, "out"]), available, lambda _: 1.0, [shape])
-    assert_vectorised(compiled_loop((bound,), 512, False))
+    postponing = {"umax", "vector", "masked", "NRT_incref", "NRT_decref"}  # an exception
+    assert_vectorised(compiled_loop((bound,), 512, False), postponing)

@@ -102,7 +102,7 @@ def test_bounds_are_checked_on_packs():
         (lambda x: math.exp(x) ** 2 if x < 0 else np.log1p(x) ** 0.5, "in a vector loop"),
         (lambda t: math.gamma(t + 1), "evaluated once"),
         (lambda x: math.gamma(x), "calls gamma"),
-        (lambda x, p: p.table[int(x)], "index"),
+        (lambda x, p: p.table[int(x)] * math.exp(x), "in a vector loop"),
         (lambda x: np.linspace(x, 1, 5).sum(), "builds an array"),
     ],
 )

@@ -87,6 +87,8 @@ def test_a_call_gives_its_status_and_a_structure_its_value():
             status, _ = compat.emit_status_call(context, builder, divide, arguments)
             assert status.code.type == compat.errcode_t
             assert status.excinfoptr.type == compat.excinfo_ptr_t
+            compat.clear_exception_slot(builder, status)
+            assert compat.raising(status, None).code.constant == 1, "RETCODE_USEREXC has changed"
             return status.is_error
 
         return numba.boolean(x), generate

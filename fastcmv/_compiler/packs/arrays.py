@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload_method
 
-from fastcmv._compiler.packs.kinds import FLOATS, WIDTH, PackArray, allocate, repeated
+from fastcmv._compiler.packs.kinds import FLAGS, FLOATS, WIDTH, PackArray, allocate, repeated
 from fastcmv._compiler.packs.lifting import lifted, pack_jit, with_packs
 from fastcmv._compiler.stand_ins import REAL, forward
 from fastcmv._numba.compat import cpu_features, value_of
@@ -237,6 +237,8 @@ _PRODUCTS: dict[Any, Any] = {
 
 @intrinsic
 def _product(typing: Any, *kinds: Any) -> Any:
+    if all(getattr(kind, "dtype", None) in (FLAGS, types.boolean) for kind in kinds):
+        return None  # NumPy's product of booleans is a boolean
     product = _PRODUCTS.get(tuple(getattr(kind, "ndim", 0) for kind in kinds))
     return product and forward(typing, product, kinds)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numba
@@ -89,7 +89,7 @@ def on_packs(bound: Bound) -> tuple[Any, dict[str, Any]] | None:
         if name in given:
             return _pack_type(given[name])
         if name == "out" and function.names("out"):
-            return PackArray(FLOATS, max(len(bound.shape), 1))
+            return PackArray(FLOATS, len(bound.out_shape))
         return numba.typeof(defaults[name])
 
     try:
@@ -99,13 +99,39 @@ def on_packs(bound: Bound) -> tuple[Any, dict[str, Any]] | None:
     except Exception:  # it has compiled for single particles, so the fault is not the user's
         return None
     compiled = dispatcher.overloads[kinds]
-    return None if isinstance(compiled.signature.return_type, types.List) else (compiled, defaults)
+    result = compiled.signature.return_type
+    return None if isinstance(result, types.List) else (compiled, defaults)
 
 
 class PackEmitter(Emitter):
     """Takes 64 particles a turn. The last pack may run past the live lanes."""
 
     width = WIDTH
+
+    def loop(self, number: int, functions: Sequence[tuple[int, int, Bound]]) -> None:
+        arguments = (each for *_, bound in functions for _, each in bound.arguments)
+        slots = (slot for each in arguments for slot in getattr(each, "slots", [each]))
+        for slot in dict.fromkeys(slots):
+            if slot.varies:
+                self._fill_last_pack(slot)
+                self._before_loop = self._builder.block
+        super().loop(number, functions)
+
+    def _fill_last_pack(self, slot: Slot) -> None:
+        """Copy the last particle to the unused lanes, where a stale value might raise."""
+        builder = self._builder
+        data = self._field(slot.field)
+        lanes = self._field("lanes")
+        unused = builder.and_(builder.neg(lanes), WORD(WIDTH - 1))
+        with (
+            builder.if_then(cgutils.is_not_null(builder, unused)),
+            cgutils.for_range(builder, WORD(slot.size)) as component,
+        ):
+            row = builder.add(WORD(slot.offset), component.index)
+            end = builder.gep(data, [builder.add(builder.mul(row, WORD(self._tile)), lanes)])
+            last = builder.load(builder.gep(end, [WORD(-1)]))
+            with cgutils.for_range(builder, unused) as lane:
+                builder.store(last, builder.gep(end, [lane.index]))
 
     def _compiled(self, bound: Bound) -> Any:
         return on_packs(bound)
@@ -127,10 +153,17 @@ class PackEmitter(Emitter):
         return self._builder.load(place, align=8)
 
     def _open_out(self, bound: Bound, kind: Any, row: Any) -> Any:
+        if bound.returns:  # perhaps a view of `out`, which cannot then be the tile's own rows
+            lengths = [*map(WORD, bound.out_shape)]
+            data = self._scratch(math.prod(bound.out_shape) * WIDTH, zeroed=True)
+            return value_of(view_of(self._context, self._builder, kind, data, lengths, WIDTH))
         with cgutils.for_range(self._builder, WORD(bound.size)) as loop:
             zero = self._context.get_constant(types.float64, 0.0)
             self._store_number(zero, types.float64, self._builder.add(row, loop.index))
         return self._rows(kind, self._out, row, bound.shape)
+
+    def _postpones(self, compiled: Any) -> bool:
+        return False  # the vectors are explicit, so an early exit costs nothing
 
     def _close_out(self, bound: Bound, kind: Any, out: Any, row: Any) -> None:
         """It was written in place."""

@@ -5,12 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, ir as numba_ir
-from numba.extending import intrinsic
 
+from fastcmv._compiler.checks import CheckingLower, Checks, Operand
 from fastcmv._compiler.packs.kinds import (
     FLAGS,
     FLOATS,
@@ -21,14 +20,19 @@ from fastcmv._compiler.packs.kinds import (
     allocate,
     holds_packs,
 )
-from fastcmv._compiler.passes import call_in_place_of, compiler_with
-from fastcmv._compiler.stand_ins import REAL, Callee, forward
-from fastcmv._compiler.vectorize import scalar_operator
-from fastcmv._numba.compat import ReconstructSSA, value_of
-from fastcmv._numba.jit import INLINE, OPTIONS
+from fastcmv._compiler.passes import call_in_place_of, compiler_with, jit_as_users
+from fastcmv._compiler.stand_ins import REAL, Callee, forward, original_of, standing_for
+from fastcmv._compiler.vectorize import (
+    MAY_OVERFLOW,
+    scalar_operator,
+    swap_constructor,
+    unshare_operand,
+)
+from fastcmv._numba.compat import value_of
 from fastcmv._numba.structs import WORD
 
 _NOT_ELEMENTWISE = (operator.is_, operator.is_not, operator.contains, operator.not_)
+_MENDED = (*MAY_OVERFLOW, operator.neg)
 _INSTRUCTIONS = {
     operator.add: "fadd",
     operator.sub: "fsub",
@@ -84,6 +88,8 @@ class _Lifted:
                     builder, array.data, builder.mul(loop.index, strides[i])
                 )
                 items[i] = context.unpack_value(builder, kinds[i].dtype, place)
+            operands = [*map(Operand, self._kinds, items)]
+            Checks(context, builder).operands(original_of(self._function), operands, self.result)
             result = self.emit(context, builder, items)
             context.pack_value(builder, self.result, result, builder.gep(out.data, [loop.index]))
         return value_of(out)
@@ -112,6 +118,13 @@ def _broadcast(context: Any, builder: Any, arrays: dict[int, Any], stretches: bo
     return length, strides
 
 
+def _on_unusual_integers(kinds: tuple[Any, ...]) -> bool:
+    """Arithmetic on arrays of booleans or narrow integers is mended only for single particles."""
+    if any(isinstance(getattr(kind, "dtype", kind), types.Float) for kind in kinds):
+        return False
+    return any(isinstance(kind, types.Array) and kind.dtype != types.int64 for kind in kinds)
+
+
 @functools.cache
 def lifted(function: Any, over_arrays: bool = True, stretches: bool = True) -> Any:
     """``function`` as it was, and now also for packs.
@@ -122,6 +135,8 @@ def lifted(function: Any, over_arrays: bool = True, stretches: bool = True) -> A
 
     def lift(typing: Any, *kinds: Any) -> Any:
         if not any(map(holds_packs, kinds)):
+            if function in _MENDED and _on_unusual_integers(kinds):
+                return None
             return forward(typing, function, kinds)
         vectors = [over_arrays and isinstance(k, types.Array) and k.ndim == 1 for k in kinds]
         items = [
@@ -142,7 +157,7 @@ def lifted(function: Any, over_arrays: bool = True, stretches: bool = True) -> A
         result = PackArray(each.result, 1) if any(vectors) else each.result
         return result(types.StarArgTuple.from_types(kinds)), generate
 
-    return intrinsic(lift)
+    return standing_for(function, lift)
 
 
 def with_packs(original: Any, replacement: Any, when: Callable[[Any], bool] = holds_packs) -> Any:
@@ -151,7 +166,7 @@ def with_packs(original: Any, replacement: Any, when: Callable[[Any], bool] = ho
     def choose(typing: Any, *kinds: Any) -> Any:
         return forward(typing, replacement if any(map(when, kinds)) else original, kinds)
 
-    return intrinsic(choose)
+    return standing_for(original, choose)
 
 
 @functools.cache
@@ -171,7 +186,7 @@ def _in_place(original: Any, plain: Any) -> Any:
             return forward(typing, updating, kinds)
         return forward(typing, original if isinstance(kinds[0], types.Array) else plain, kinds)
 
-    return intrinsic(choose)
+    return standing_for(original, choose)
 
 
 def _operator(function_ir: Any, expression: Any) -> Any:
@@ -187,6 +202,8 @@ def _operator(function_ir: Any, expression: Any) -> Any:
 
 
 def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
+    unshare_operand(state, block, assignment)
+    swap_constructor(state, block, assignment)
     old = assignment.value
     if old.op == "build_list" and old.items:  # changing it then fails to type
         assignment.value = numba_ir.Expr.build_tuple(old.items, old.loc)
@@ -195,10 +212,9 @@ def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
         call_in_place_of(block, assignment, _operator(state.func_ir, old), operands)
 
 
-_PackCompiler = compiler_with({ReconstructSSA: _lift_operator})
+_PackCompiler = compiler_with(CheckingLower, _lift_operator)
 
 
-def pack_jit(function: Any, *, boundscheck: bool = True) -> Any:
+def pack_jit(function: Any, **options: Any) -> Any:
     """Like ``njit``, but every operator in the function also takes packs."""
-    own = {"boundscheck": boundscheck, "pipeline_class": _PackCompiler, "no_cpython_wrapper": True}
-    return numba.njit(**OPTIONS | INLINE | own)(function)
+    return jit_as_users(function, _PackCompiler, no_cpython_wrapper=True, **options)
