@@ -81,7 +81,8 @@ def compiler_with(lower: Any, untyped: Visit, typed: Visit = lambda *_: None) ->
 
 def jit_as_users(function: Any, pipeline: Any, **options: Any) -> Any:
     """``njit``, with the options of a user's function unless others are given."""
-    own = {"boundscheck": True, "pipeline_class": pipeline}
+    # A fused multiply-add rounds once where Python rounds twice, so a * x - a * x would not be 0.
+    own = {"boundscheck": True, "fastmath": False, "pipeline_class": pipeline}
     return numba.njit(**OPTIONS | INLINE | own | options)(function)
 
 

@@ -240,6 +240,18 @@ def test_a_pickle_keeps_what_was_bound_and_declared(name):
     assert fc.run_filter(model, ONE_STEP, 1).final.x[0] == pytest.approx(function(x))
 
 
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x * 10 - 1, 0.1),
+        (lambda x: x * 10 - 1, np.full(2, 0.1)),  # on packs
+        (lambda x: np.sort(x) * 10 - 1, np.full(2, 0.1)),
+    ],
+)
+def test_a_users_product_is_rounded_before_it_is_added_to(function, x):
+    assert not np.any(step(function, x))
+
+
 def test_a_function_may_return_the_out_of_one_number():
     assert step(lambda x, out: np.multiply(x, 3.0, out), 2.0) == 6.0
 

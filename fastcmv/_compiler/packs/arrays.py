@@ -21,7 +21,7 @@ from fastcmv._numba.structs import WORD
 _ROWS = 6  # of a matrix at a time: more reuse each load, until the sums outgrow the registers
 _FUSE = list(OPTIONS["fastmath"])
 
-_unchecked = functools.partial(pack_jit, boundscheck=False)
+_unchecked = functools.partial(pack_jit, boundscheck=False, fastmath=OPTIONS["fastmath"])
 _root = lifted(math.sqrt)
 
 
