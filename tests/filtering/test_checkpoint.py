@@ -1,5 +1,8 @@
+import json
+import re
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,8 @@ import pandas as pd
 import pytest
 
 import fastcmv as fc
+from fastcmv._engine.options import Options
+from fastcmv._runs import checkpoint
 
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.npz")
 DAYS = pd.date_range("2024-03-25", periods=20, tz="Europe/London")
@@ -116,15 +121,77 @@ def test_every_cut_and_flipped_byte_is_refused_or_harmless(tmp_path):
             assert (cloud.mean, cloud.ess) == (expected.mean, expected.ess)
 
 
-def test_a_process_killed_during_a_save_leaves_the_previous_file(tmp_path):
+def test_no_flipped_bit_in_the_layout_of_a_long_member_is_missed(tmp_path):
+    """zipfile reads a short member whole, and so checks its CRC by chance."""
     path = tmp_path / "filter"
+    half_way(ess_threshold=0.1).save(path)
+    whole = path.read_bytes()
+    expected = checkpoint.read(path).snapshot
+    starts = [found.start() for found in re.finditer(b"\x93NUMPY", whole)]
+    places = [at for start in starts[1:] for at in range(start - 60, start + 80)]
+    for at in [*places, *range(whole.index(b"PK\x01\x02"), len(whole))]:
+        for bit in range(8):
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+            try:
+                found = checkpoint.read(path).snapshot
+            except ValueError as error:
+                assert "damaged" in str(error)
+            else:
+                assert np.array_equal(found.x, expected.x)
+                assert np.array_equal(found.log_weights, expected.log_weights)
+
+
+def test_what_features_keep_and_every_option_go_through_the_file(tmp_path):
+    path = tmp_path / "filter"
+    half_way().save(path)
+    saved = checkpoint.read(path)
+    assert saved.options.keys() == {field.name for field in fields(Options)} ^ {"record", "seed"}
+    attached = {"params.a": np.arange(6000.0).reshape(2, 3000).T, "x": np.ones((3000, 1))}
+    snapshot = saved.snapshot._replace(attached=attached, memory={"level": [0.1, -np.inf]})
+    checkpoint.write(path, saved._replace(snapshot=snapshot))
+    np.testing.assert_equal(checkpoint.read(path).snapshot._asdict(), snapshot._asdict())
+
+
+def test_version_1_migrates_to_the_header_of_today(tmp_path):
+    half_way(50, ess_threshold=0.2).save(tmp_path / "filter")
+    with np.load(VERSION_1) as old, np.load(tmp_path / "filter") as new:
+        migrated = checkpoint.migrate_version_1(json.loads(old["header"].tobytes()))
+        today = json.loads(new["header"].tobytes())
+    assert migrated.keys() == today.keys()
+    assert migrated["snapshot"].keys() == today["snapshot"].keys()
+    assert (migrated["version"], migrated["arrays"]) == (2, ["x", "log_weights"])
+
+
+def test_a_save_keeps_the_mode_of_the_file(tmp_path):
+    path = tmp_path / "filter"
+    path.touch(0o640)
+    half_way().save(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_killed_save_leaves_the_previous_file_and_the_next_save_tidies_up(tmp_path):
+    path = tmp_path / "filter[1]"
     half_way().save(path)
     before = path.read_bytes()
     script = (
-        "import os, sys, numpy, fastcmv as fc\n"
-        "def die(file, **arrays): file.write(b'half'); file.flush(); os._exit(9)\n"
-        "numpy.savez = die\n"
+        "import os, sys, fastcmv as fc\n"
+        "os.fsync = lambda file: os._exit(9)\n"
         "fc.Filter(fc.Model(initial=0.0), 10).save(sys.argv[1])\n"
     )
     done = subprocess.run([sys.executable, "-c", script, path], cwd=Path(fc.__file__).parents[1])
     assert (done.returncode, path.read_bytes()) == (9, before)
+    assert len(list(tmp_path.iterdir())) == 2
+    half_way().save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_of_two_saves_at_once_the_later_stands(tmp_path):
+    path = tmp_path / "filter"
+
+    def interrupted(array):
+        half_way(60).save(path)
+        return [array]
+
+    checkpoint.write(path, checkpoint.read(VERSION_1), interrupted)
+    assert len(fc.Filter.load(path, build()).cloud.x) == 60
+    assert list(tmp_path.iterdir()) == [path]

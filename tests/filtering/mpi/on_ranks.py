@@ -15,8 +15,9 @@ import pytest
 from mpi4py import MPI
 
 import fastcmv as fc
-from fastcmv._mpi import binned, storage
+from fastcmv._mpi import binned
 from fastcmv._mpi.ranks import Ranks
+from fastcmv._runs import checkpoint
 from tests.oracles import linear_gaussian
 
 COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[1])
@@ -267,7 +268,7 @@ def check_errors():
 
 
 def check_checkpoints_and_forecasts():
-    storage.PIECE = 500
+    checkpoint.PIECE = 500
     file, model = FOLDER / "filter.npz", linear()
     alone, live = (fc.Filter(model, N, seed=3, resample=None, comm=c) for c in (None, COMM))
     alone.update(FIRST), live.update(FIRST)
