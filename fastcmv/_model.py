@@ -54,7 +54,8 @@ class Model:
         initial: a point, a SciPy distribution, a function of ``rng``, ``n`` and ``p``, or a Cloud.
         drift, diffusion, common_diffusion, sensor: the coefficients under the real-world measure.
         sensor_noise: s, as a number, one for each channel, or a matrix. The default is 1.
-        log_density: log p(y | x), for samples in place of a path.
+            On samples, y = sensor + s ε with ε standard normal.
+        log_density: log p(y | x), for samples of any other law.
         sample: draws y given x, for `simulate`.
         transition: the next state, in place of the Euler step. It may name ``dt``, ``z``, ``rng``.
         transition_log_density: log p(x | previous) of that transition, for smoothing.
@@ -120,7 +121,7 @@ class Model:
     def compile(self, **options: Any) -> "embedding.CompiledModel":
         """The step, for your own ``@njit`` loops.
 
-        The options are `run_filter`'s, and ``channels``.
+        The options are `run_filter`'s, and `simulate`'s ``channels`` and ``kind``.
         """
         from fastcmv._runs.embed import CompiledModel
 
@@ -145,9 +146,15 @@ class Model:
             raise ModelError("transition replaces the Euler step: leave out drift and diffusions")
         if self.has("transition_log_density") and not self.has("transition"):
             raise ModelError("transition_log_density is the density of a transition: give both")
-        path = [name for name in ("sensor", "common_diffusion", "sensor_noise") if self.has(name)]
-        path += ["cells"] * (self.cells is not None)
+        sensor = [name for name in ("sensor", "sensor_noise") if self.has(name)]
         samples = [name for name in ("log_density", "sample") if self.has(name)]
+        if sensor and samples:
+            raise ModelError(
+                f"{sensor[0]} and {samples[0]} both say how the state is observed: give either a "
+                "sensor with its normal noise, or log_density and sample"
+            )
+        path = ["common_diffusion"] * self.has("common_diffusion")
+        path += ["cells"] * (self.cells is not None)
         if path and (samples or self.reset):
             raise ModelError(
                 f"{path[0]} needs a path of observations and {[*samples, 'reset'][0]} needs "

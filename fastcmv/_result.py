@@ -13,6 +13,8 @@ from fastcmv._numba.arrays import Floats
 if TYPE_CHECKING:
     import pandas as pd
 
+_COLUMNS = ("mean", "var", "ess", "resampled", "log_mass")
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Result:
@@ -26,6 +28,8 @@ class Result:
     var: Floats
     ess: Floats  # the effective sample size, 1 / Σ w²
     resampled: NDArray[np.bool_]
+    guided: NDArray[np.bool_]  # the moves to this row were steered by its data
+    jittered: NDArray[np.bool_]  # the copies that its resampling made were spread
     log_mass: Floats  # of the unnormalised (Zakai) measure
     log_likelihood: float  # the log-density of all the data so far
     records: dict[str, Floats]
@@ -39,7 +43,7 @@ class Result:
 
     def take(self, rows: Any) -> "Result":
         """The same result with only these rows."""
-        names = ("times", "mean", "var", "ess", "resampled", "log_mass", "index")
+        names = ("times", *_COLUMNS, "guided", "jittered", "index")
         columns = {name: getattr(self, name) for name in names}
         changes = {name: column[rows] for name, column in columns.items() if column is not None}
         records = {name: column[rows] for name, column in self.records.items()}
@@ -49,8 +53,7 @@ class Result:
         """A table indexed by the user's own times. Components are ``mean_0``, ``mean_1``, ..."""
         import pandas as pd
 
-        names = ("mean", "var", "ess", "resampled", "log_mass")
-        own = [(name, getattr(self, name)) for name in names]
+        own = [(name, getattr(self, name)) for name in _COLUMNS]
         columns: dict[str, Any] = {}
         for name, values in [*own, *self.records.items()]:
             for component in np.ndindex(values.shape[1:]):

@@ -89,7 +89,7 @@ def test_a_bad_initial_is_refused(initial, words):
     ("parts", "words"),
     [
         ({"transition": lambda x: x, "diffusion": 1}, "transition replaces"),
-        ({"sensor": 1, "log_density": lambda x: x}, "sensor needs a path"),
+        ({"sensor": 1, "log_density": lambda x: x}, "sensor and log_density both"),
         ({"drift": np.inf}, "drift must be finite"),
         ({"drift": "x"}, "drift"),
         ({"params": {"a": np.nan}}, r"params\['a'\] is NaN"),

@@ -22,7 +22,7 @@ from fastcmv._numba.arrays import Floats
 
 Part = Bound | Floats  # a function, or a constant
 _MOST_CHANNELS = 256  # that are tried where nothing says how long `out` or `y` is
-_AT_SAMPLE_TIME = ("log_density", "sample")
+_AT_SAMPLE_TIME = ("log_density", "sample", "sensor", "sensor_noise")
 _GENERATORS = {
     "transition": Generator(Purpose.MOVE_RNG),
     "after_step": Generator(Purpose.AFTER_STEP_RNG),
@@ -152,7 +152,7 @@ class BoundModel:
             arguments["u"] = Slot("point", self.model.cells.points.shape[1:])
         if name in _GENERATORS:
             arguments["rng"] = _GENERATORS[name]
-        if name in _AT_SAMPLE_TIME:
+        if name in _AT_SAMPLE_TIME and self.kind == "samples":
             now = tuple(slot._replace(field="inputs_now") for slot in self.inputs.slots)
             arguments |= {"t": Slot("now"), "c": self.inputs._replace(slots=now)}
         return arguments

@@ -10,7 +10,7 @@ from fastcmv._compiler.loops import tile_loop
 from fastcmv._engine import euler
 from fastcmv._engine.bound_model import BoundModel, flat_params, size_of
 from fastcmv._engine.coefficients import Coefficient
-from fastcmv._engine.jitter import jitter_passes
+from fastcmv._engine.jitter import jitter_passes, mark_jittered
 from fastcmv._engine.options import Options
 from fastcmv._engine.parts import Plugin, RunParts
 from fastcmv._engine.path_noise import prepare_path
@@ -34,6 +34,7 @@ def build_run(
         parts.resample = resampler(particles, options.resample)
     if options.jitter:
         parts.after_resampling += jitter_passes(bound.terms, options.jitter)
+        parts.at_row.append(mark_jittered)
     particles.scope = Scope(
         params=flat_params(model),
         values=aligned_zeros(bound.terms.values),
@@ -58,7 +59,7 @@ def build_run(
         move=euler.transition_move if model.has("transition") else euler.euler_move,
         update_weights=parts.update_weights,
         finish_move=euler.apply_after_step if model.has("after_step") else None,
-        log_density=parts.loop(bound.number("log_density")),
+        log_density=parts.log_density,
         sum_tile=sum_tile,
         merge=merge,
         resample=parts.resample,
@@ -111,7 +112,7 @@ def _motion(parts: RunParts) -> Motion:
 
 
 def _add_update(parts: RunParts) -> None:
-    """Cells and schemes are imported only by the runs that use them."""
+    """Cells, schemes and a sensor of samples are imported only by the runs that use them."""
     bound = parts.bound
     model = bound.model
     scheme = parts.options.scheme
@@ -122,6 +123,13 @@ def _add_update(parts: RunParts) -> None:
     if bound.kind == "samples":
         absent = Coefficient()
         parts.path = Path(sensor=absent, common=absent, noise=absent)
+        parts.log_density = parts.loop(bound.number("log_density"))
+        # A sample is weighed with the terms of the cloud that has arrived at its time.
+        parts.finishes_rows_apart = model.names("log_density", "m") or model.names("sensor", "m")
+        if model.has("sensor"):
+            from fastcmv._engine.methods.sensor import add_log_density
+
+            add_log_density(parts)
     elif model.cells is not None:
         from fastcmv._engine.cells import add_cells
 

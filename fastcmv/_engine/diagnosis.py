@@ -22,13 +22,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def require_pairing(model: Model, observations: Observations) -> None:
     """Refuse data that the model cannot use."""
     on_samples = observations.kind == "samples"
-    if on_samples and not model.has("log_density"):
-        has = [name for name in ("sensor", "common_diffusion") if model.has(name)]
-        raise ModelError(
-            "samples need a model with a log_density. "
-            f"{has[0] if has else 'A model without one'} needs a path: use "
-            "fc.Observations.from_path or from_increments"
-        )
+    if on_samples:
+        require_model_of_samples(model)
     if not on_samples and (model.has("log_density") or model.reset):
         raise ModelError(
             f"{'log_density' if model.has('log_density') else 'reset'} needs samples, but the "
@@ -36,6 +31,28 @@ def require_pairing(model: Model, observations: Observations) -> None:
         )
     if model.reset and not observations.explicit_t0:
         raise ModelError("reset needs an explicit t0 in the observations: when counting begins")
+
+
+def require_model_of_samples(model: Model) -> None:
+    cure = "needs a path: use fc.Observations.from_path or from_increments"
+    if model.cells is not None or model.has("common_diffusion"):
+        raise ModelError(f"{'common_diffusion' if model.cells is None else 'cells'} {cure}")
+    if not model.has("log_density", "sensor"):
+        raise ModelError(f"samples need a model with a log_density or a sensor. One without {cure}")
+
+
+def kind_of_data(model: Model, kind: str | None) -> str:
+    """Whether a run that is given no observations takes "samples" or a "path"."""
+    only_samples = model.has("log_density", "sample") or bool(model.reset)
+    if kind not in (None, "path", "samples"):
+        raise ValueError(f'kind must be "path" or "samples", not {kind!r}')
+    if kind == "path" and only_samples:
+        raise ModelError('a model with log_density, sample or reset needs kind="samples"')
+    if kind != "samples" and not only_samples:
+        return "path"
+    if not model.has("sample"):
+        require_model_of_samples(model)
+    return "samples"
 
 
 def explain_failure(particles: Particles, model: Model, measure: Mapping[str, Slot]) -> str:

@@ -21,7 +21,7 @@ from fastcmv._engine.diagnosis import explain_failure, require_pairing, warn_of_
 from fastcmv._engine.options import Options
 from fastcmv._engine.parts import Plugin
 from fastcmv._engine.progress import Progress, in_slices
-from fastcmv._engine.run import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
+from fastcmv._engine.run import ESS, GUIDED, JITTERED, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
 from fastcmv._engine.step import advance, reset, rewind
 from fastcmv._errors import FilterError
 from fastcmv._kernels.memory import room_for
@@ -239,6 +239,8 @@ class Engine:
             var=column(self.bound.var),
             ess=table[ESS],
             resampled=table[RESAMPLED].astype(bool),
+            guided=table[GUIDED].astype(bool),
+            jittered=table[JITTERED].astype(bool),
             log_mass=table[LOG_MASS],
             log_likelihood=table.item(LOG_LIKELIHOOD, -1) if rows else self._log_likelihood_before,
             records={name: column(slot) for name, slot in self.bound.records.items()},

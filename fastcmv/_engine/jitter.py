@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastcmv._engine.noise import draw_normals
+from fastcmv._engine.run import JITTERED, RESAMPLED, Run
 from fastcmv._kernels.matrices import cholesky
 from fastcmv._kernels.random import Purpose
 from fastcmv._kernels.rows import add_scaled, assign_affine
@@ -57,6 +58,11 @@ def jitter_passes(terms: TermPlanner, bandwidth: float | bool) -> list[Callable[
     )
     moments = SumsPass(particles=particles, sums=sums.finish())
     return [functools.partial(run_sums_pass, moments), functools.partial(_jitter, jitter)]
+
+
+@kernel
+def mark_jittered(run: Run) -> None:
+    run.table[JITTERED, run.row] = run.table[RESAMPLED, run.row]
 
 
 @kernel

@@ -11,6 +11,8 @@ from fastcmv._kernels.resampling import METHODS
 from fastcmv._measure.term import Term
 from fastcmv._model import Model, checked_terms
 
+_METHODS = ("auto", "bootstrap", "guided")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -20,7 +22,8 @@ class Options:
     ess_threshold: float
     record: Mapping[str, Term]
     scheme: str = "euler"
-    jitter: float | bool = False
+    jitter: float | bool | None = None  # None leaves it to the method
+    method: str = "auto"
 
     @classmethod
     def checked(
@@ -32,7 +35,8 @@ class Options:
         ess_threshold: Any = 0.5,
         record: Any = None,
         scheme: Any = "euler",
-        jitter: Any = False,
+        jitter: Any = None,
+        method: Any = "auto",
     ) -> "Options":
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
@@ -43,14 +47,19 @@ class Options:
             raise ValueError(f"ess_threshold is a share of the particles, 0 to 1, not {threshold}")
         if dt is not None:
             dt = longest_step(dt, "path", model.discrete)
-        if not isinstance(jitter, bool):
-            jitter = jitter is not None and as_float(jitter, "jitter")
+        if method not in _METHODS:
+            raise ValueError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
+        if method == "auto" and resample is None:
+            method = "bootstrap"
+        if not isinstance(jitter, bool | None):
+            jitter = as_float(jitter, "jitter")
             if not 0 <= jitter <= 1:
                 raise ValueError(f"jitter must be True, or a bandwidth from 0 to 1, not {jitter}")
         if jitter and resample is None:
             raise ValueError("jitter follows resampling, so it needs a resample method")
         n = whole_number(n_particles, "n_particles")
-        return cls(n, dt, resample, threshold, checked_terms("record", record), scheme, jitter)
+        record = checked_terms("record", record)
+        return cls(n, dt, resample, threshold, record, scheme, jitter, method)
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

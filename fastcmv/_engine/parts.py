@@ -19,6 +19,7 @@ from fastcmv._kernels.memory import room_for
 
 if TYPE_CHECKING:
     from fastcmv._engine.cells import CellGroups
+    from fastcmv._engine.methods.sensor import SampleSensor
 
 Plugin = Callable[["RunParts"], None]
 """A feature: it adds to the parts, or replaces some, before the run is made of them."""
@@ -36,7 +37,11 @@ class RunParts:
     options: Options
     normals: Normals = independent_normals
 
-    # The update by a path. Samples need none, since `log_density` weighs them.
+    # The update by a sample: the model's own function, or that of its sensor.
+    log_density: TileLoop | None = None
+    sample_sensor: "SampleSensor" = field(init=False)
+
+    # The update by a path.
     path: Path = field(init=False)
     cells: "CellGroups | None" = None
     prepare_update: Task | None = None  # once a step, for what the particles share

@@ -43,7 +43,7 @@ def gap_length(run: Run) -> float:
 
 
 @kernel
-def _factor_seen(factor: Floats, covariance: Floats, increment: Floats) -> None:
+def factor_seen(factor: Floats, covariance: Floats, increment: Floats) -> None:
     """Cholesky's factor of the channels that are seen, with zeros for the others."""
     for i in range(len(factor)):
         for j in range(len(factor)):
@@ -57,7 +57,7 @@ def _set_precision(path: Path, block: int, covariance: Floats) -> float:
     """Invert the covariance of the channels that are seen, and return its log-determinant."""
     factor = path.matrices[_FACTOR]
     increment = _increment(path, block)
-    _factor_seen(factor, covariance, increment)
+    factor_seen(factor, covariance, increment)
     log_determinant = 0.0
     for i in range(len(factor)):
         if not math.isnan(increment[i]):
@@ -137,7 +137,7 @@ def _prepare_bridge(path: Path, block: int, covariance: Floats, dt: float) -> No
     multiply(path.bridge_pull[block], 1.0, covariance, path.precision[block])
     add_gram(rest, -dt, noise_factor(path, block))
     multiply(bridge_covariance, 1.0, path.bridge_pull[block], rest)
-    _factor_seen(path.bridge_noise[block], bridge_covariance, _increment(path, block))
+    factor_seen(path.bridge_noise[block], bridge_covariance, _increment(path, block))
 
 
 @inlined

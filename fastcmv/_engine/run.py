@@ -15,7 +15,7 @@ from fastcmv._numba.arrays import Floats1, Floats2, Floats3, Integers1
 from fastcmv._numba.structs import Struct
 
 # The first lines of a run's table. The state's mean and variance follow, and then the records.
-ESS, RESAMPLED, LOG_MASS, LOG_LIKELIHOOD, VALUES = range(5)
+ESS, RESAMPLED, GUIDED, JITTERED, LOG_MASS, LOG_LIKELIHOOD, VALUES = range(7)
 
 Task = Callable[["Run"], None]
 TileTask = Callable[["Run", Worker], None]

@@ -9,7 +9,16 @@ from typing import Any
 
 from fastcmv._engine.coefficients import refresh
 from fastcmv._engine.euler import require_finite
-from fastcmv._engine.run import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES, Run
+from fastcmv._engine.run import (
+    ESS,
+    GUIDED,
+    JITTERED,
+    LOG_LIKELIHOOD,
+    LOG_MASS,
+    RESAMPLED,
+    VALUES,
+    Run,
+)
 from fastcmv._errors import FilterError
 from fastcmv._kernels.rows import add, add_scaled, all_finite, any_number, fill
 from fastcmv._measure.particles import select_tile
@@ -179,6 +188,7 @@ def _record_row(run: Run) -> None:
     column = run.table[:, run.row]
     column[ESS] = run.particles.ess
     column[RESAMPLED] = bool(run.resample) and run.particles.ess < run.least_ess
+    column[GUIDED] = column[JITTERED] = False  # until a remedy says otherwise
     column[LOG_MASS] = run.log_mass
     column[LOG_LIKELIHOOD] = run.log_likelihood
     for i in range(len(column) - VALUES):

@@ -12,6 +12,7 @@ from fastcmv._compiler.loops import tile_loop
 from fastcmv._data.observations import Observations
 from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.euler import assign_residuals
+from fastcmv._engine.methods.sensor import sample_loop
 from fastcmv._engine.options import Options
 from fastcmv._engine.parts import RunParts, has_substeps
 from fastcmv._engine.progress import Progress, check_progress
@@ -43,7 +44,7 @@ def innovations(
 
     If the model is right, each channel's scores are independent standard normals, whatever the law
     of the data (Rosenblatt, 1952). They have the shape of the samples or increments, and are NaN
-    where those are. Samples need the model's ``sample``. The options are `run_filter`'s.
+    where those are. Samples need ``sample`` or a sensor. The options are `run_filter`'s.
     """
     from scipy.special import ndtri
 
@@ -85,12 +86,14 @@ class _Prediction(Struct):
 def _add_prediction(tails: Floats, parts: RunParts) -> None:
     bound = parts.bound
     on_samples = bound.kind == "samples"
-    predictor = bound.sample() if on_samples else bound.sensor()
-    if not isinstance(predictor, Bound):
+    predictor = sample_loop(parts) if on_samples else None
+    if not on_samples and isinstance(sensor := bound.sensor(), Bound):
+        predictor = tile_loop((sensor,), bound.particles.tile_size)
+    if predictor is None:
         needed = "sample=, which draws y given x" if on_samples else "a sensor function"
         raise ModelError(f"innovations need a model with {needed}")
     prediction = _Prediction(
-        predictor=tile_loop((predictor,), bound.particles.tile_size),
+        predictor=predictor,
         by_tile=np.zeros((bound.particles.tiles, bound.channels, 2)),
         tails=tails,
     )

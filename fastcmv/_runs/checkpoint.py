@@ -50,6 +50,7 @@ def migrate_version_1(header: Header) -> Header:
     migrated = dict(header, version=2)
     migrated["arrays"] = ["x", "log_weights"] if migrated.pop("weighted") else ["x"]
     migrated["snapshot"] = header["snapshot"] | {"memory": {}}
+    migrated["options"] = header["options"] | {"method": "bootstrap"}
     return migrated
 
 

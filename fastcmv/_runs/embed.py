@@ -12,6 +12,7 @@ from fastcmv._data.numbers import as_float, as_floats
 from fastcmv._data.schedule import Schedule
 from fastcmv._data.steps import longest_step
 from fastcmv._engine.bound_model import DataLayout
+from fastcmv._engine.diagnosis import kind_of_data
 from fastcmv._engine.engine import Engine
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._errors import ModelError
@@ -31,7 +32,7 @@ class _StateOwner:
         model = compiled.model
         inputs = compiled.inputs
         options = Options.checked(model, n_particles, **compiled.options)
-        kind = "samples" if model.has("log_density") else "path"
+        kind = compiled.kind
         longest = longest_step(options.dt, kind, model.discrete)
         observed = (compiled.channels,) if compiled.channels else None
         layout = DataLayout(kind, observed, {name: value.shape for name, value in inputs.items()})
@@ -105,11 +106,18 @@ class CompiledModel(types.ModuleType):
     """
 
     def __init__(
-        self, model: Model, *, inputs: Any = None, channels: int | None = None, **options: Any
+        self,
+        model: Model,
+        *,
+        inputs: Any = None,
+        channels: int | None = None,
+        kind: str | None = None,
+        **options: Any,
     ) -> None:
         super().__init__("fastcmv.compiled")
-        if model.reset and not model.has("log_density"):
-            raise ModelError("reset needs samples, and so a log_density")
+        if model.reset and not model.has("log_density", "sensor"):
+            raise ModelError("reset needs samples, and so a log_density or a sensor")
+        self.kind = kind_of_data(model, kind)
         Options.checked(model, 1, **options)
         self.model = model
         self.options = options

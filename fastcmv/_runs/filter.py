@@ -47,14 +47,15 @@ class Filter:
         ess_threshold: float = 0.5,
         record: Mapping[str, Term] | None = None,
         scheme: str = "euler",
-        jitter: float | bool = False,
+        jitter: float | bool | None = None,
+        method: str = "auto",
         progress: Progress = "auto",
         comm: Any = None,
     ) -> None:
         self._host = host_for(comm)
         with self._host.together():
             options = Options.checked(
-                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter
+                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter, method
             )
             self._begin(model, options, self._host.settle_seed(seed), progress)
             key = stream_key(self._seed, Stream.FILTER)
@@ -259,7 +260,8 @@ def run_filter(
     ess_threshold: float = 0.5,
     record: Mapping[str, Term] | None = None,
     scheme: str = "euler",
-    jitter: float | bool = False,
+    jitter: float | bool | None = None,
+    method: str = "auto",
     inputs: Any = None,
     progress: Progress = "auto",
     comm: Any = None,
@@ -275,8 +277,10 @@ def run_filter(
         ess_threshold: resample when the effective sample size falls below this share of N.
         record: names to terms, whose values at each time go to ``result.records``.
         scheme: how a path is weighed: "euler", "picard", "trapezoid", "order1.5" or "order2".
-        jitter: for nearly deterministic dynamics, spread the copies that resampling makes. True
-            adapts to the weights; a bandwidth from 0 to 1 keeps the mean and covariance.
+        jitter: spread the copies that resampling makes. None leaves it to ``method``, and False
+            forbids it. True, or a bandwidth from 0 to 1, jitters after every resampling.
+        method: "bootstrap" is the papers' scheme, and "guided" steers every row's moves by its
+            data. "auto" is the first, with guiding and jitter only where it would fail.
         inputs: controls and covariates, which the model's functions read as ``c``.
         progress: "auto" shows a bar on long runs at a terminal or in a notebook.
         comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and
@@ -292,6 +296,7 @@ def run_filter(
         record=record,
         scheme=scheme,
         jitter=jitter,
+        method=method,
         progress=progress,
         comm=comm,
     )

@@ -15,7 +15,7 @@ from fastcmv._data.numbers import as_float, as_floats
 from fastcmv._data.observations import Observations
 from fastcmv._data.schedule import Schedule, count_steps, plan
 from fastcmv._engine.bound_model import DataLayout
-from fastcmv._engine.diagnosis import warn_of_collapse
+from fastcmv._engine.diagnosis import kind_of_data, warn_of_collapse
 from fastcmv._engine.engine import Engine
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress, check_progress
@@ -72,6 +72,8 @@ def simulate(
     resample: str | None = "systematic",
     ess_threshold: float = 0.5,
     record: Mapping[str, Term] | None = None,
+    method: str = "auto",
+    kind: str | None = None,
     inputs: Any = None,
     channels: int | None = None,
     progress: Progress = "auto",
@@ -83,24 +85,28 @@ def simulate(
     Args:
         times: when to observe; by default after every step. A path is made on all the steps and
             then kept at ``t0`` and these times.
+        kind: "samples" makes samples of a ``sensor``, which by default makes a "path".
         channels: the length of ``out`` in ``sensor`` or ``sample``, if the model leaves it open.
 
     The other options are `run_filter`'s.
     """
     check_progress(progress)
-    options = Options.checked(model, n_particles, dt, resample, ess_threshold, record)
+    options = Options.checked(
+        model, n_particles, dt, resample, ess_threshold, record, method=method
+    )
+    kind = kind_of_data(model, kind)
     if dt is None and not model.discrete:
         raise ValueError("simulate needs dt, the longest step")
     if model.has("log_density") and not model.has("sample"):
         raise ModelError("to simulate samples, give the model sample=, which draws y given x")
     t0 = as_float(t0, "t0")
     seed = settle_seed(seed)
-    all_times, kept = _times(model, t0, t_end, options.dt or 1.0, times)
-    schedule, kept, shapes = _blank_schedule(model, all_times, kept, t0, options, inputs)
+    all_times, kept = _times(model, kind, t0, t_end, options.dt or 1.0, times)
+    schedule, kept, shapes = _blank_schedule(model, kind, all_times, kept, t0, options, inputs)
     observed = None if channels is None else (whole_number(channels, "channels"),)
-    layout = DataLayout("samples" if model.has("sample") else "path", observed, shapes)
+    layout = DataLayout(kind, observed, shapes)
     signal, data, law = _Simulator(model, options, seed, kept, progress).run(layout, schedule)
-    if model.has("sample"):
+    if kind == "samples":
         observations = Observations.from_samples(data, all_times, t0=t0)
     else:
         increments = np.add.reduceat(data, kept[:-1] + 1)
@@ -108,7 +114,9 @@ def simulate(
     return Simulation(observations.times, signal, observations, seed, law)
 
 
-def _times(model: Model, t0: float, t_end: Any, dt: float, given: Any) -> tuple[Floats, Integers]:
+def _times(
+    model: Model, kind: str, t0: float, t_end: Any, dt: float, given: Any
+) -> tuple[Floats, Integers]:
     """The times of the run's rows, and which of them to keep."""
     end = math.inf if t_end is None else as_float(t_end, "t_end")
     if given is None:
@@ -120,7 +128,7 @@ def _times(model: Model, t0: float, t_end: Any, dt: float, given: Any) -> tuple[
         ordered = marks.ndim == 1 and marks.size and (np.diff(marks) >= 0).all()
         if not (ordered and t0 <= marks[0] and marks[-1] <= end + 1e-9 * (end - t0)):
             raise ValueError(f"times must be in order, from t0 = {t0} to t_end = {t_end}")
-        if model.has("sample"):
+        if kind == "samples":
             return marks, np.arange(marks.size)
         marks = np.union1d(t0, marks)
         if marks.size < 2:
@@ -136,16 +144,16 @@ def _times(model: Model, t0: float, t_end: Any, dt: float, given: Any) -> tuple[
 
 
 def _blank_schedule(
-    model: Model, times: Floats, kept: Integers, t0: float, options: Options, inputs: Any
+    model: Model, kind: str, times: Floats, kept: Integers, t0: float, options: Options, inputs: Any
 ) -> tuple[Schedule, Integers, dict[str, Shape]]:
     missing = np.full(times.size, np.nan)
-    if model.has("sample"):
+    if kind == "samples":
         blank = Observations.from_samples(missing, times, t0=t0)
     else:
         blank = Observations.from_increments(missing[1:], times)
     parsed = Inputs.of(inputs)
     schedule, clock = plan(blank, None, dt=options.dt, discrete=model.discrete, inputs=parsed)
-    if not model.has("sample"):  # a row for each step, also where inputs have broken one
+    if kind == "path":  # a row for each step, also where inputs have broken one
         rows = len(schedule.edges)
         kept = schedule.segments[1:][kept]
         schedule = schedule._replace(times=schedule.edges, segments=np.r_[0, :rows])
@@ -198,7 +206,7 @@ class _Simulator:
         return truth.result(None).mean[self.kept], data.reshape(-1, *truth.bound.observed), law
 
     def _new_filter(self, layout: DataLayout, *plugins: Any) -> Engine:
-        if layout.kind == "samples" and not self.model.has("log_density"):
+        if layout.kind == "samples" and not self.model.has("log_density", "sensor"):
             raise ModelError("the law given the samples needs a log_density beside sample")
         return Engine(
             self.model, self.options, layout, self.seed, stream=Stream.LAW, plugins=plugins

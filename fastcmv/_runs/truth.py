@@ -7,9 +7,9 @@ import functools
 import math
 
 from fastcmv._compiler.frame import TileLoop
-from fastcmv._compiler.loops import tile_loop
 from fastcmv._engine.cells import GROUP, CellGroups, clear_shift, evaluate_group, noise_variance
 from fastcmv._engine.coefficients import assign_value
+from fastcmv._engine.methods.sensor import sample_loop
 from fastcmv._engine.noise import draw_normals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import noise_factor
@@ -35,9 +35,8 @@ class Emitter(Struct):
     def plug_in(self, parts: RunParts) -> None:
         bound = parts.bound
         finish_rows_apart(parts)
-        if sample := bound.sample():
-            self.sample = tile_loop((sample,), bound.particles.tile_size)
-            parts.need_scratch(bound.channels)
+        if bound.kind == "samples":
+            self.sample = sample_loop(parts)
             parts.before_step.append(functools.partial(_emit_sample, self))
         elif parts.cells:
             self.cells = parts.cells

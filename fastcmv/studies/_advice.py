@@ -103,7 +103,7 @@ def advise(
         raise ValueError(f"accuracy must be a positive number, not {accuracy}")
     if "n_particles" in options:
         raise ValueError("n_particles is what advise finds, so leave it out")
-    run = {"model": model, "observations": observations, **options}
+    run = {"model": model, "observations": observations, "method": "bootstrap", **options}
     repeats = whole_number(repeats, "repeats", 4)
     largest_pilot = whole_number(largest_pilot, "largest_pilot", _MIN_PARTICLES)
     runner = _PilotRunner(run, _reader(of), repeats, largest_pilot, seed, progress)

@@ -68,7 +68,7 @@ class Coupling:
         self._settings, self._design, self._repeats = settings, design, len(seeds)
         self._leader = None
         if design.reference:
-            options = Options.checked(settings.model, design.reference)
+            options = Options.checked(settings.model, design.reference, method="bootstrap")
             self._leader = self._engine(options, StepGrid(design.fine), seeds[0], Stream.LAW)
         rows = len(design.fine.schedule.times)
         doubles = sum((1 + len(grids)) * 6.0 * (n + rows + 1024) for n, grids in design.families)

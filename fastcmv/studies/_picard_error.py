@@ -104,7 +104,9 @@ def leading_error(
     clouds, seed = whole_number(replicates, "replicates", 2), settle_seed(seed)
     n = whole_number(n_particles, "n_particles", 2 * clouds) // clouds
     scheme = "euler" if dt is None else "picard"
-    options = Options.checked(model, n, dt, resample, ess_threshold, {"f": Mean(f)}, scheme)
+    options = Options.checked(
+        model, n, dt, resample, ess_threshold, {"f": Mean(f)}, scheme, method="bootstrap"
+    )
     _require_assumptions(model, options.record["f"])
     plan = schedule_data(model, coarse, options, inputs)
     schedule = plan.schedule
@@ -196,6 +198,7 @@ def richardson(
         "seed": settle_seed(options.get("seed")),
         "record": {**(options.get("record") or {}), "f": Mean(f)},
         "scheme": "picard",
+        "method": options.get("method", "bootstrap"),
     }
     fine, coarse = (run_filter(model, y, n_particles, **options) for y in (observations, halved))
     mean = 2 * fine.records["f"][::2] - coarse.records["f"]

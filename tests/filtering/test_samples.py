@@ -167,8 +167,8 @@ def test_simulate_keeps_a_fine_path_at_the_times_asked_for():
 def test_the_wrong_kind_of_data_is_refused():
     with pytest.raises(fc.ModelError, match="log_density needs samples"):
         fc.run_filter(WALK, increments([0], dt=1), 5)
-    with pytest.raises(fc.ModelError, match="sensor needs a path"):
-        fc.run_filter(fc.Model(sensor=1, initial=0), samples([0]), 5, dt=1)
+    with pytest.raises(fc.ModelError, match="a log_density or a sensor"):
+        fc.run_filter(fc.Model(initial=0), samples([0]), 5, dt=1)
     with pytest.raises(ValueError, match="dt"):
         fc.run_filter(WALK, samples([0, 1]), 5)
 
