@@ -57,6 +57,8 @@ class Clock(NamedTuple):
     # The last row's date as the calendar counts it, where that may differ from `time`: if dates
     # only label the rows, or are moved onto whole days.
     date: float | None = None
+    has_holes: bool = False  # Y has been missing from a path
+    last_seen: tuple[float, ...] = ()  # each channel's last Y, where `last` lacks some
 
     @classmethod
     def before(cls, observations: Observations, map_dt: float | None) -> "Clock":
@@ -112,10 +114,10 @@ class Clock(NamedTuple):
                 "columns": saved["columns"] and tuple(saved["columns"]),
                 "calendar": calendar and calendar._replace(holidays=tuple(calendar.holidays)),
                 "last": tuple(saved["last"]),
+                "last_seen": tuple(saved.get("last_seen", ())),
                 "grid": saved["grid"] and RegularTimes(*saved["grid"]),
                 "inputs": tuple(map(HeldInput.from_saved, saved["inputs"])),
             }
-            saved.setdefault("date", None)  # a checkpoint of version 1 may have none
-            return cls(**{field: saved[field] for field in cls._fields} | restored)
+            return cls(**saved | restored)  # what a checkpoint of version 1 lacks has its default
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"the saved clock is damaged: {error!r}") from None

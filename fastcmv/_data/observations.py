@@ -47,7 +47,7 @@ class Observations:
     ) -> "Observations":
         """The process Y of dY = sensor dt + dB at K + 1 ``times``, or every ``dt`` from ``t0``.
 
-        A missing Y makes the increments on both sides of it missing.
+        Where Y is missing, a filter takes in its whole change when the channel returns.
         """
         return cls._read("path", y, times, dt, t0, time_unit)
 

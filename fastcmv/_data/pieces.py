@@ -1,7 +1,7 @@
 """Joining a piece of observations to those that a filter has already seen."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,14 +84,24 @@ def new_rows(
         if observations.form == "increments":
             data[1:] = rows
             return times, data, running_sum(0.0, rows)
-        np.subtract(rows[1:], rows[:-1], out=data[1:])
+        np.subtract(rows[1:], last_seen(rows[0], rows[1:])[:-1], out=data[1:])
         return times, data, rows.copy()
     if observations.form == "increments":
         return _later_increments(rows, times, clock)
     if _overlaps(observations.timing, rows, times[0], clock):
         rows = rows[1:]
         times = times[1:]
-    return times, np.diff(rows, axis=0, prepend=[clock.last]), rows.copy()
+    return times, rows - last_seen(clock.last_seen or clock.last, rows)[:-1], rows.copy()
+
+
+def last_seen(before: Any, rows: Floats) -> Floats:
+    """``before`` and then the rows, with each missing Y replaced by its channel's last one."""
+    levels = np.concatenate([[before], rows])
+    missing = np.isnan(levels)
+    if not missing.any():
+        return levels
+    latest_row = np.maximum.accumulate(np.where(missing, 0, np.arange(len(levels))[:, None]))
+    return np.take_along_axis(levels, latest_row, axis=0)
 
 
 def _on_calendar(timing: Timing, clock: Clock) -> Timing:

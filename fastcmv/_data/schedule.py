@@ -8,7 +8,7 @@ from fastcmv._data.clock import Clock
 from fastcmv._data.inputs import Inputs, break_at_inputs, update_inputs
 from fastcmv._data.integrals import Integrals
 from fastcmv._data.observations import Observations
-from fastcmv._data.pieces import channel_order, new_rows, place
+from fastcmv._data.pieces import channel_order, last_seen, new_rows, place
 from fastcmv._data.steps import count_steps, cut, longest_step
 from fastcmv._data.times import Times, Timing, require_sorted
 from fastcmv._numba.arrays import Floats, Integers
@@ -21,7 +21,7 @@ class Schedule(NamedTuple):
 
     times: Floats  # (R,)
     index: Any  # type: ignore[assignment]  # the user's labels for the rows, or None
-    data: Floats  # (R, k): the sample, or the increment that ends at the row; NaN is missing
+    data: Floats  # (R, k): the sample, or the change of Y since its last value; NaN is missing
     levels: Floats  # (R, k): the sample, or Y
     edges: Floats  # (S + 1,): segment s runs from edges[s] to edges[s + 1]
     steps: Integers  # (S,)
@@ -89,6 +89,13 @@ def plan(
         integrals=observations.integrals and observations.integrals.aligned(len(times), order),
         image=observations.image,
     )
+    if observations.form == "path" and np.isnan(levels).any():
+        before = clock.last_seen or clock.last or levels[0]
+        clock = clock._replace(
+            has_holes=True, last_seen=tuple(last_seen(before, levels)[-1].tolist())
+        )
+    elif clock.last_seen and len(times):
+        clock = clock._replace(last_seen=())
     return schedule, clock._replace(
         time=edges.item(-1),
         n_steps=taken,

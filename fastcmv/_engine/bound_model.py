@@ -37,11 +37,12 @@ class DataLayout(NamedTuple):
     observed: Shape | None  # the shape of one observation; None leaves it to the model
     inputs: Mapping[str, Shape]
     columns: tuple[str, ...] | None = None
+    has_holes: bool = False  # Y is missing somewhere in a path
 
     @classmethod
     def of(cls, clock: Clock) -> Self:
         observed = () if clock.flat else (clock.n_channels,)
-        return cls(clock.kind, observed, clock.input_shapes, clock.columns)
+        return cls(clock.kind, observed, clock.input_shapes, clock.columns, clock.has_holes)
 
 
 def size_of(slots: Mapping[str, Slot]) -> int:
@@ -72,6 +73,7 @@ class BoundModel:
         self.model = model
         self.particles = particles
         self.kind = data.kind
+        self.has_holes = data.has_holes
         self.attached: dict[str, Slot] = {}
         self.remembered: dict[str, Slot] = {}
         self.inputs = Bundle.packed("inputs", data.inputs)

@@ -1,5 +1,6 @@
 """Put a run together from a bound model, its options and its plugins, and allocate its memory."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,19 +9,19 @@ from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import Scope
 from fastcmv._compiler.loops import tile_loop
 from fastcmv._engine import euler
+from fastcmv._engine.accumulators import add_accumulators
 from fastcmv._engine.bound_model import BoundModel, flat_params, size_of
 from fastcmv._engine.coefficients import Coefficient
 from fastcmv._engine.jitter import jitter_passes, mark_jittered
 from fastcmv._engine.options import Options
-from fastcmv._engine.parts import Plugin, RunParts
+from fastcmv._engine.parts import UNSTABLE, Plugin, RunParts
 from fastcmv._engine.path_noise import prepare_path
 from fastcmv._engine.resample import resampler
 from fastcmv._engine.run import Motion, Path, Run
 from fastcmv._engine.step import sweep
-from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import room_for
 from fastcmv._measure.sums import merge, sum_tile
-from fastcmv._numba.arrays import Integers, aligned_zeros
+from fastcmv._numba.arrays import aligned_zeros
 
 
 def build_run(
@@ -30,7 +31,9 @@ def build_run(
     model = bound.model
     particles = bound.particles
     parts = RunParts(bound, options)
-    if options.resample and (model.has("sensor", "log_density") or not particles.equal):
+    if options.resample and (
+        model.has("sensor", "log_density") or bound.has_holes or not particles.equal
+    ):
         parts.resample = resampler(particles, options.resample)
     if options.jitter:
         parts.after_resampling += jitter_passes(bound.terms, options.jitter)
@@ -42,9 +45,12 @@ def build_run(
         explains=True,
     )
     motion = _motion(parts)
+    _allow_shorter_steps(parts)
     _add_update(parts)
+    accumulators = add_accumulators(parts)
     for plugin in plugins:
         plugin(parts)
+    _add_shorter_steps(parts)
 
     if parts.update_before_move:
         parts.before_move.append(parts.update_before_move)
@@ -56,7 +62,9 @@ def build_run(
         path=parts.path,
         prepare_update=parts.prepare_update,
         sweep=sweep,
-        move=euler.transition_move if model.has("transition") else euler.euler_move,
+        choose_steps=parts.choose_steps,
+        move=parts.move,
+        settle_owed=parts.settle_owed,
         update_weights=parts.update_weights,
         finish_move=euler.apply_after_step if model.has("after_step") else None,
         log_density=parts.log_density,
@@ -71,14 +79,16 @@ def build_run(
         finishes_rows_apart=parts.finishes_rows_apart,
         least_ess=options.ess_threshold * particles.whole,
         memory=np.zeros(size_of(bound.remembered)),
-        accumulators=_accumulators(bound),
+        accumulators=accumulators,
         **{name: tasks for name in _TASK_LISTS if (tasks := getattr(parts, name))},
     )
     _allocate(parts, motion)
     return run, parts
 
 
+_STEPPED = ("drift", "diffusion", "common_diffusion", "sensor")  # Euler's step holds them
 _TASK_LISTS = (
+    "before_terms",
     "before_step",
     "before_move",
     "after_move",
@@ -106,6 +116,7 @@ def _motion(parts: RunParts) -> Motion:
         normals=parts.normals,
     )
     motion.diffusion.diagonal = not is_matrix
+    parts.move = euler.transition_move if model.has("transition") else euler.euler_move
     if model.names("after_step", "previous"):
         parts.before_move.append(euler.keep_previous)
     return motion
@@ -138,24 +149,43 @@ def _add_update(parts: RunParts) -> None:
         schemes.add_scheme(parts, sensor)
     else:  # with a constant sensor, all the schemes agree with Euler's
         _add_euler_update(parts)
+    parts.path.weighs = parts.path.sensor.rows > 0
+    if bound.has_holes and scheme in ("euler", "picard", "trapezoid"):  # the others refuse a hole
+        from fastcmv._engine.holes import add_holes
+
+        add_holes(parts)
 
 
 def _add_euler_update(parts: RunParts) -> None:
     bound = parts.bound
     parts.path = parts.noisy_path(parts.coefficient(bound.sensor(), bound.channels))
     parts.prepare_update = prepare_path
-    if bound.model.has("sensor", "common_diffusion"):
+    if bound.model.has("sensor", "common_diffusion") or bound.has_holes:
         parts.update_weights = euler.update_weights
         parts.path.residuals = bound.particles.new_scratch(bound.channels)
         parts.carry_between_steps(bound.channels, gained=bound.model.has("common_diffusion"))
 
 
-def _accumulators(bound: BoundModel) -> Integers:
-    d = bound.particles.components
-    reset = bound.model.reset
-    if not all(-d <= component < d for component in reset):
-        raise ModelError(f"reset is {reset}, but the state has {d} components")
-    return np.array([component % d for component in reset], np.int64)
+def _allow_shorter_steps(parts: RunParts) -> None:
+    """With ``dt=math.inf`` a gap is one step, whatever comes of it."""
+    model = parts.bound.model
+    dt = parts.options.dt
+    if not model.has("transition") and dt != math.inf:
+        parts.automatic_steps = dt is None and any(
+            model.names(part, "x", "m", "t") for part in _STEPPED
+        )
+        parts.largest_rate_step = UNSTABLE
+
+
+def _add_shorter_steps(parts: RunParts) -> None:
+    if parts.automatic_steps:
+        from fastcmv._engine.stepping.automatic import add_automatic_steps
+
+        add_automatic_steps(parts)
+    if parts.largest_rate_step < math.inf and parts.bound.model.names("drift", "x"):
+        from fastcmv._engine.stepping.own_steps import add_own_steps
+
+        add_own_steps(parts)
 
 
 def _allocate(parts: RunParts, motion: Motion) -> None:

@@ -6,6 +6,7 @@ to evaluate, one to weigh and, with common noise, one for each component.
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class CellGroups(Struct):
     loop: TileLoop
     values: Floats3  # scratch that `loop` fills: a group's sensors, then its common diffusions
     shift: Floats3  # scratch: how far the common noise moves each component
+    settle_owed: Callable[["CellGroups", Run, Worker, int], None] | None  # see `holes`
     one_step_a_gap: bool  # is required, since the sensor is not held at the gap's start
 
     n_seen: int  # places
@@ -100,6 +102,8 @@ def add_cells(parts: RunParts, cells: Cells) -> None:
         parts.update_cost = len(cells) // GROUP
         if holds_sensor:
             parts.carry_between_steps(0, gained=True)
+        else:
+            parts.keep_one_step_a_gap()
 
 
 def _require_fitting_data(
@@ -175,6 +179,7 @@ def _standardise(groups: CellGroups, run: Run) -> None:
         cell = groups.cell[place]
         is_spare = not groups.root[place] > 0
         variance = noise_variance(groups, run.path, cell)
+        variance += run.path.owed_noise[cell, 0, 0] if run.path.in_hole else 0.0
         scale = 0.0 if is_spare else 1 / math.sqrt(variance)
         groups.increment[place] = scale * run.path.increment[cell]
         groups.duration[place] = scale * groups.masses[cell] * length
@@ -197,9 +202,12 @@ def _visit_cells(groups: CellGroups, run: Run, worker: Worker) -> None:
         gained = path.gained[worker.tile, 0, : worker.lanes]
         fill(gained, 0.0)
     clear_shift(groups, worker)
-    for place in range(0, groups.n_places if path.common.rows else groups.n_seen, GROUP):
+    visits_missing = path.common.rows or path.in_hole
+    for place in range(0, groups.n_places if visits_missing else groups.n_seen, GROUP):
         evaluate_group(groups, worker, place)
-        if place < groups.n_seen and path.sensor.rows:
+        if path.in_hole and groups.settle_owed:
+            groups.settle_owed(groups, run, worker, place)
+        if place < groups.n_seen and path.weighs:
             sensors = groups.values[worker.number]
             _weigh_group(gained, sensors, groups.increment[place:], groups.duration[place:])
         if path.common.rows:

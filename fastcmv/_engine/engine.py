@@ -99,7 +99,7 @@ class Engine:
         )
         self.run, parts = build_run(self.bound, options, plugins)
         self.scope = self.particles.scope
-        self._on_load = parts.on_load
+        self._parts = parts
         # Of one step, in moves of one component of one particle.
         extra_work = parts.update_cost + self.bound.terms.work_per_particle - 1
         self.work: float = self.particles.n * (self.particles.components + extra_work)
@@ -168,14 +168,14 @@ class Engine:
         run.levels = schedule.levels
         run.inputs = schedule.inputs
         run.edges = schedule.edges
-        run.steps = schedule.steps
+        run.steps = schedule.steps.copy() if run.choose_steps else schedule.steps
         run.segments = schedule.segments
         rewind(run)
         rows = len(schedule.times)
         lines = VALUES + self.bound.n_reported
         with room_for(lines * rows, f"a result of {rows} rows"):
             run.table = np.empty((lines, rows))
-        for task in self._on_load:
+        for task in self._parts.on_load:
             task(schedule)
 
     def walk(
@@ -185,7 +185,7 @@ class Engine:
         steps_before = self.scope.step
 
         def status() -> tuple[int, int]:
-            return self.scope.step - steps_before, int(self.schedule.steps.sum())
+            return self.scope.step - steps_before, int(self.run.steps.sum())
 
         # A stream of small updates cannot spare the time to enter a context that does nothing.
         alone = not threaded or self.work < 2 * WORK_PER_THREAD

@@ -43,10 +43,14 @@ def add_drift(x: Floats, dt: float, motion: Motion, worker: Worker) -> None:
 @kernel
 def euler_move(run: Run, worker: Worker) -> None:
     """Write the tile's new states, but for the common noise, which `update_weights` adds."""
-    motion = run.motion
+    evaluate_coefficients(run.motion, worker)
+    take_euler_step(run.motion, worker)
+
+
+@inlined
+def take_euler_step(motion: Motion, worker: Worker) -> None:
     diffusion = motion.diffusion
     dt = worker.scope.dt
-    evaluate_coefficients(motion, worker)
     if motion.drift.varies and diffusion.rows and diffusion.diagonal and not diffusion.varies:
         _move_in_one_pass(motion, worker)
         return
@@ -116,6 +120,12 @@ def residual(increment: float, dt: float, sensor: float) -> float:
     return increment - dt * sensor
 
 
+@inlined
+def known_increment(path: Path, channel: int) -> float:
+    """ΔY, or 0 if it is missing: that channel has no weight, but `holes` reads its residual."""
+    return 0.0 if math.isnan(path.increment[channel]) else path.increment[channel]
+
+
 @kernel
 def assign_residuals(row: Floats, increment: float, dt: float, sensors: Floats) -> None:
     for i in range(row.size):
@@ -149,7 +159,8 @@ def update_weights(run: Run, worker: Worker) -> None:
     """After the move, on a path: weigh the tile by its residuals, and add σ2 ΔB to its states."""
     path = run.path
     independent_channels = path.precision.shape[1] == 1
-    if run.opens_gap and run.closes_gap and path.sensor.varies and independent_channels:
+    one_plain_step = run.opens_gap and run.closes_gap and not path.in_hole
+    if one_plain_step and path.sensor.varies and independent_channels:
         residuals = worker.scratch[path.sensor.first :]  # the usual case
         for channel in range(path.increment.size):
             precision = path.precision[channel, 0, 0]
@@ -192,12 +203,14 @@ def _weigh_over_gap(run: Run, worker: Worker) -> Floats:
     for channel in range(path.increment.size):
         row = residuals[channel, : worker.lanes]
         if run.opens_gap and not path.bridges:
-            increment = path.increment[channel]
+            increment = known_increment(path, channel)
             assign_value(row, increment, -worker.scope.dt, path.sensor, channel, worker)
         else:
             subtract_sensor(row, path, channel, worker)
 
-    if path.sensor.rows and (path.bridges or run.closes_gap):
+    if path.in_hole and run.settle_owed:
+        run.settle_owed(run, worker, residuals)
+    if path.weighs and (path.bridges or run.closes_gap):
         add_log_weights(gained, path, residuals)
         if path.bridges and run.closes_gap:
             add_scaled(worker.log_weights, 1.0, gained)

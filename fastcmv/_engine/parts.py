@@ -1,5 +1,7 @@
 """The parts of a run that is being built: the seams at which features plug in."""
 
+import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -16,10 +18,14 @@ from fastcmv._engine.noise import independent_normals
 from fastcmv._engine.options import Options
 from fastcmv._engine.run import Normals, Path, Task, TileTask
 from fastcmv._kernels.memory import room_for
+from fastcmv._numba.arrays import Floats
 
 if TYPE_CHECKING:
     from fastcmv._engine.cells import CellGroups
     from fastcmv._engine.methods.sensor import SampleSensor
+
+ONE_STEP = 0.2  # the drift's rate × step up to which Euler's step counts as accurate
+UNSTABLE = 2.0  # and from which it is unstable
 
 Plugin = Callable[["RunParts"], None]
 """A feature: it adds to the parts, or replaces some, before the run is made of them."""
@@ -36,6 +42,14 @@ class RunParts:
     bound: BoundModel
     options: Options
     normals: Normals = independent_normals
+    move: TileTask = field(init=False)
+
+    # How the steps are fitted to the drift: see `stepping`.
+    automatic_steps: bool = False  # a gap may get more steps than the schedule has
+    largest_rate_step: float = math.inf  # above it, a particle takes shorter steps of its own
+    choose_steps: Task | None = None  # when a gap opens; it writes `Run.steps`
+    agree_on_largest: Callable[[], None] | None = None  # over MPI: replaces this number by
+    largest_of_ranks: Floats = field(default_factory=lambda: np.zeros(1))  # its maximum
 
     # The update by a sample: the model's own function, or that of its sensor.
     log_density: TileLoop | None = None
@@ -47,9 +61,11 @@ class RunParts:
     prepare_update: Task | None = None  # once a step, for what the particles share
     update_before_move: TileTask | None = None  # once a tile, for what needs the old state
     update_weights: TileTask | None = None  # once a tile, after the move
+    settle_owed: Callable[..., None] | None = None  # sees the residuals of a gap in a hole
     update_cost: int = 0  # for one particle, in moves of one component
 
     # Tasks, in the order in which a step runs them.
+    before_terms: list[Task] = field(default_factory=list)
     before_step: list[Task] = field(default_factory=list)  # the clock is set, the cloud still old
     before_move: list[TileTask] = field(default_factory=list)
     after_move: list[TileTask] = field(default_factory=list)  # the coefficients are in scratch
@@ -65,6 +81,17 @@ class RunParts:
     scratch_rows: int = 0
     point_size: int = 0
     varying: list[Bound] = field(default_factory=list)  # coefficients in the one loop of the move
+
+    def keep_one_step_a_gap(self) -> None:
+        """For a feature that cannot take substeps: the particles then cut their own steps."""
+        if self.automatic_steps:
+            self.automatic_steps = False
+            self.largest_rate_step = ONE_STEP
+
+    def keep_the_schedule(self) -> None:
+        """For a study of Euler's scheme itself, whose steps nothing may shorten."""
+        self.automatic_steps = False
+        self.largest_rate_step = math.inf
 
     def need_scratch(self, rows: int) -> None:
         """Every tile loop fills the workers' scratch from its first row."""
@@ -122,8 +149,10 @@ class RunParts:
         particles = self.bound.particles
         path.carry = path.gained = np.zeros((0, 0, 0))
 
+        parts = weakref.proxy(self)  # a plugin may yet change the steps
+
         def allocate(schedule: Schedule) -> None:
-            if has_substeps(schedule) and not len(path.carry):
+            if not len(path.carry) and (parts.automatic_steps or has_substeps(schedule)):
                 what = f"n_particles = {particles.n} with a dt shorter than the gaps"
                 with room_for(particles.n * (2.0 * particles.components + 1 + rows + gained), what):
                     path.carry = particles.new_rows(rows)

@@ -21,7 +21,9 @@ from fastcmv._measure.particles import Worker
 from fastcmv._numba.arrays import Floats
 from fastcmv._numba.jit import inlined, kernel, viewing
 
-_SINGULAR = 1e-14  # a pivot this small beside its diagonal entry is rounding error
+# A pivot this small beside its diagonal entry is rounding error, which nearly dependent channels
+# before it magnify far beyond the machine's precision.
+_SINGULAR = 1e-11
 _FACTOR, _STEP_COVARIANCE, _BRIDGE_COVARIANCE = range(3)  # in `Path.matrices`
 
 
@@ -53,10 +55,8 @@ def factor_seen(factor: Floats, covariance: Floats, increment: Floats) -> None:
 
 
 @kernel
-def _set_precision(path: Path, block: int, covariance: Floats) -> float:
+def invert_seen(inverse: Floats, covariance: Floats, increment: Floats, factor: Floats) -> float:
     """Invert the covariance of the channels that are seen, and return its log-determinant."""
-    factor = path.matrices[_FACTOR]
-    increment = _increment(path, block)
     factor_seen(factor, covariance, increment)
     log_determinant = 0.0
     for i in range(len(factor)):
@@ -64,8 +64,14 @@ def _set_precision(path: Path, block: int, covariance: Floats) -> float:
             log_determinant += 2 * math.log(factor[i, i])
     if not math.isfinite(log_determinant):
         raise ModelError("sensor_noise must be finite, and leave no channel without its own noise")
-    invert(path.precision[block], factor)
+    invert(inverse, factor)
     return log_determinant
+
+
+@inlined
+def _set_precision(path: Path, block: int, covariance: Floats) -> float:
+    increment = _increment(path, block)
+    return invert_seen(path.precision[block], covariance, increment, path.matrices[_FACTOR])
 
 
 @kernel
@@ -102,7 +108,7 @@ def add_shared_likelihood(run: Run, log_scale: float, square: float) -> None:
     For the gap's covariance R, ``log_scale`` is log det 2πR and ``square`` is ΔYᵀ R⁻¹ ΔY. The
     weights take the residuals' own density, which loses no digits to a large offset in x.
     """
-    if run.path.sensor.rows:
+    if run.path.weighs:
         run.log_mass += square / 2
         run.log_likelihood -= log_scale / 2
     else:
@@ -113,6 +119,9 @@ def add_shared_likelihood(run: Run, log_scale: float, square: float) -> None:
 def _open_gap(run: Run) -> None:
     path = run.path
     sum_noise_over_gap(run)
+    if path.in_hole:
+        size = path.rest.size
+        add_scaled(path.rest.reshape(size), 1.0, path.owed_noise.reshape(size))
     for block in range(len(path.rest)):
         log_scale = _set_precision(path, block, path.rest[block])
         increment = _increment(path, block)
@@ -199,6 +208,8 @@ def draw_bridge(run: Run, worker: Worker, increments: Floats, gained: Floats) ->
     for channel in range(path.increment.size):
         if run.opens_gap:
             fill(rest[channel, :lanes], path.increment[channel])
+            if path.in_hole:
+                add_scaled(rest[channel, :lanes], -1.0, worker.attached[path.owed_row + channel])
         if run.closes_gap:
             copy(increments[channel, :lanes], rest[channel])
         else:

@@ -49,7 +49,8 @@ def progress_bar(
             done, total = status()
             bar = _new_bar(progress, total=total, initial=done, unit=unit)
         if bar is not None:
-            bar.update(status()[0] - bar.n)
+            done, bar.total = status()
+            bar.update(done - bar.n)
 
     try:
         yield show

@@ -48,10 +48,15 @@ class Path(Struct):
     noise: Coefficient
     factors: Floats3  # the numbers of `noise`, by block
     increment: Floats1  # of Y over the gap
+    weighs: bool  # this gap's increment tells the particles apart
     residuals: Floats3  # scratch, with a row for each channel
     # What a particle keeps between the steps of one gap. Both are empty while gaps have one step.
     carry: Floats3
     gained: Floats3  # one row: the log-weight that it gains at the gap's end
+    # See `holes`.
+    in_hole: bool  # this gap starts or ends without some channel's Y
+    owed_row: int  # the first of the attached rows, one for each channel
+    owed_noise: Floats3  # the covariance that earlier gaps add to this one's
 
     # `path_noise` works these out once a step.
     rest: Floats3  # the covariance of the noise in what remains of the gap
@@ -70,6 +75,8 @@ class Run(Struct):
     path: Path
 
     # The phases of a step, in order. `RunParts` says what each is for.
+    before_terms: list[Task]
+    choose_steps: Task | None
     prepare_update: Task | None
     before_step: list[Task]
     sweep: Task
@@ -77,6 +84,7 @@ class Run(Struct):
     move: TileTask
     after_move: list[TileTask]
     update_weights: TileTask | None
+    settle_owed: Callable[["Run", Worker, Floats2], None] | None
     finish_move: TileTask | None
     log_density: TileLoop | None
     sum_tile: Callable[[Sums, Particles, Worker], None]
@@ -121,6 +129,7 @@ class Run(Struct):
     weighs_sample: bool
     weights_change: bool
     ends_row: bool
+    plain_step: bool  # a particle's move and weight have the model's densities, given its old state
     shift: float  # is added to every log-weight
     checks_states: bool
     takes_sums: bool

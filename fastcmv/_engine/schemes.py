@@ -22,7 +22,7 @@ from fastcmv._compiler.frame import Scope, Slot, TileLoop
 from fastcmv._data.schedule import Schedule
 from fastcmv._engine.bound_model import redirected
 from fastcmv._engine.coefficients import Coefficient, add_column
-from fastcmv._engine.euler import add_log_weights, assign_residuals, residual
+from fastcmv._engine.euler import add_log_weights, assign_residuals, known_increment, residual
 from fastcmv._engine.parts import RunParts, has_substeps
 from fastcmv._engine.path_noise import gap_length, noise_factor, prepare_path
 from fastcmv._engine.run import Path, Run
@@ -170,7 +170,7 @@ def _prepare(scheme: _Scheme, run: Run) -> None:
         return
     scheme.prepare_noise(run)
     scheme.length = gap_length(run)
-    scheme.seen = any_number(path.increment)
+    scheme.seen = path.in_hole or any_number(path.increment)
     if scheme.order <= 1 or not scheme.seen:
         return
     if not scheme.has_integrals:  # the data was written in after the schedule was loaded
@@ -229,12 +229,14 @@ def _close_gap(scheme: _Scheme, run: Run, worker: Worker) -> None:
         _sense(scheme, worker, worker.scope.now, end, worker.log_weights)
     for channel in range(path.sensor.rows):
         row = start[channel, : worker.lanes]
-        increment = path.increment[channel]
+        increment = known_increment(path, channel)
         if scheme.order:
             area = scheme.areas[run.row, channel] if scheme.order > 1 else 0.0
             _to_residuals(row, end[channel], increment, area, scheme.length)
         else:
             assign_residuals(row, increment, scheme.length, row)
+    if path.in_hole and run.settle_owed:
+        run.settle_owed(run, worker, start)
     add_log_weights(worker.log_weights, path, start)
     if scheme.order > 1:
         add_log_weights(worker.log_weights, path, end)

@@ -44,19 +44,22 @@ def advance(run: Run, steps: int) -> int:
 def step(run: Run) -> None:
     """Move once, if the next row is not reached yet; and if it then is, finish the row."""
     moves = is_between_rows(run)
+    run_tasks(run.before_terms, run)
     if moves or run.finishes_rows_apart:
         refresh_terms(run)
     if moves:
+        if run.choose_steps and _is_at_start_of_gap(run):
+            run.choose_steps(run)
         begin_move(run)
     _choose_phases(run, moves)
-    _run_tasks(run.before_step, run)
+    run_tasks(run.before_step, run)
     run.sweep(run)  # move, weigh, and take the new cloud's terms
     run.particles.scope.step += moves
     if run.ends_row:
         _record_row(run)
-        _run_tasks(run.at_row, run)
+        run_tasks(run.at_row, run)
         _leave_row(run)
-    _run_tasks(run.after_step, run)
+    run_tasks(run.after_step, run)
 
 
 @kernel
@@ -105,7 +108,7 @@ def sweep(run: Run) -> None:
         return
 
     run.merge(run.stage.sums, particles)
-    _run_tasks(run.after_merge, run)
+    run_tasks(run.after_merge, run)
     if not math.isfinite(particles.log_total):
         raise FilterError("the weights turned NaN or infinite, or are all zero")
     if run.weights_change:
@@ -122,7 +125,7 @@ def sweep(run: Run) -> None:
 
 
 @inlined
-def _run_tasks(tasks: Any, run: Run) -> None:
+def run_tasks(tasks: Any, run: Run) -> None:
     for i in range(len(tasks)):
         tasks[i](run)
 
@@ -131,6 +134,11 @@ def _run_tasks(tasks: Any, run: Run) -> None:
 def is_between_rows(run: Run) -> bool:
     """Whether the next row is still some steps away."""
     return run.segment < run.segments[run.row + 1]
+
+
+@inlined
+def _is_at_start_of_gap(run: Run) -> bool:
+    return run.substep == 0 and run.segment == run.segments[run.row]
 
 
 @inlined
@@ -147,7 +155,8 @@ def begin_move(run: Run) -> None:
     scope = run.particles.scope
     segment = run.segment
     steps = run.steps[segment]
-    run.opens_gap = run.substep == 0 and segment == run.segments[run.row]
+    run.opens_gap = _is_at_start_of_gap(run)
+    run.plain_step = True
     run.substep += 1
     ends_segment = run.substep == steps
     run.closes_gap = ends_segment and segment + 1 == run.segments[run.row + 1]
@@ -178,7 +187,7 @@ def _choose_phases(run: Run, moves: bool) -> None:
     run.moves = moves
     run.ends_row = not is_between_rows(run) and not (moves and run.finishes_rows_apart)
     run.weighs_sample = has_data and run.ends_row and bool(run.log_density)
-    weighs_increment = has_data and moves and run.closes_gap and run.path.sensor.rows > 0
+    weighs_increment = has_data and moves and run.closes_gap and run.path.weighs
     run.weights_change = run.weighs_sample or weighs_increment
 
 
@@ -205,24 +214,14 @@ def was_resampled(run: Run, row: int) -> bool:
 
 @inlined
 def _leave_row(run: Run) -> None:
-    """Resample, and reset the accumulators."""
+    """Resample, if the row asks for it."""
     if was_resampled(run, run.row) and run.resample:
         run.resample()
         for i in range(len(run.after_resampling)):
             run.after_resampling[i]()
         run.stale = True
-    if run.accumulators.size:
-        parallel_for(_zero_accumulators, run.particles.threads, (run,))
-        run.stale = True
     run.row += 1
     run.particles.scope.row += 1
-
-
-@kernel
-def _zero_accumulators(part: int, parts: int, run: Run) -> None:
-    for tile in range(*chunk_range(part, parts, len(run.particles.x))):
-        for i in range(run.accumulators.size):
-            fill(run.particles.x[tile, run.accumulators[i]], 0.0)
 
 
 @kernel

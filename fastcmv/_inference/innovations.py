@@ -99,6 +99,8 @@ def _add_prediction(tails: Floats, parts: RunParts) -> None:
     )
     parts.need_scratch(bound.channels)
     parts.finishes_rows_apart = True  # so that the cloud has arrived before a sample is predicted
+    if bound.model.has("common_diffusion"):
+        parts.keep_one_step_a_gap()
     parts.before_step.append(functools.partial(_predict, prediction))
 
 
@@ -138,6 +140,8 @@ def _tails(run: Run, worker: Worker, channel: int, weights: Floats) -> tuple[flo
     assign_residuals(residuals, y if run.opens_gap else 0.0, worker.scope.dt, predicted)
     if not run.opens_gap:
         add_scaled(residuals, 1.0, path.carry[worker.tile, channel])
+    if path.in_hole:
+        add_scaled(residuals, -1.0, worker.attached[path.owed_row + channel])
     block, i = divmod(channel, path.rest.shape[1])
     return _tails_of_normals(weights, residuals, path.rest[block, i, i])
 

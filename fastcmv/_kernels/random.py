@@ -43,6 +43,7 @@ class Purpose(enum.IntEnum):
     MOVE_RNG = 6
     AFTER_STEP_RNG = 7
     JITTER = 8
+    OWN_STEP = 9
 
 
 @inlined

@@ -69,9 +69,9 @@ class Particles(Struct):
         """Zeroed memory with this many rows for each tile."""
         return aligned_zeros(self.tiles, rows, self.tile_size)
 
-    def new_scratch(self, rows: int) -> Floats:
-        """Zeroed memory with this many rows for each worker."""
-        return aligned_zeros(self.n_workers, rows, self.tile_size)
+    def new_scratch(self, rows: int, workers: int | None = None) -> Floats:
+        """Zeroed memory with this many rows for each worker, or for the first few."""
+        return aligned_zeros(workers or self.n_workers, rows, self.tile_size)
 
     def add_workers(self, scratch: int, z: int, previous: int, point: int) -> None:
         """Make a worker for each thread that may run, with so many rows of each kind."""

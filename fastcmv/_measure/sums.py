@@ -44,6 +44,12 @@ class Sums(Struct):
     tiles: Floats2  # a summary of each
     summary: Floats1
 
+    def for_tiles(self, count: int) -> "Sums":
+        """The same sums, of another number of tiles."""
+        twin = Sums(**{name: getattr(self, name) for name in self._numba_type_.fields})
+        twin.tiles = np.zeros((count, self.summary.size))
+        return twin
+
 
 class SumsBuilder:
     """Collects the moments that one pass computes. Each variable is summed only once."""

@@ -89,6 +89,8 @@ def _join_ranks(ranks: Ranks, edges: Integers, errors: list[Any], parts: RunPart
         each_row=in_python(_PooledSums(ranks, bound.each_row.sums, particles)),
     )
     parts.after_merge.append(functools.partial(_pool_sweep, pooling))
+    largest = parts.largest_of_ranks = np.zeros(1)
+    parts.agree_on_largest = in_python(lambda: largest.fill(ranks.stack(largest).max()))
     if parts.resample and parts.options.resample:
         parts.resample = in_python(Resampling(ranks, particles, parts.options.resample, edges))
 
@@ -166,8 +168,7 @@ class _PooledSums:
         self._ranks = ranks
         self._own = sums
         self._particles = particles
-        self._all = Sums(**{name: getattr(sums, name) for name in Sums._numba_type_.fields})
-        self._all.tiles = np.zeros((ranks.size, sums.summary.size))
+        self._all = sums.for_tiles(ranks.size)
         products = FIRST + 2 * sums.sources.size
         self._centred = np.r_[FIRST + 1 : products : 2, products : sums.summary.size]
 

@@ -225,6 +225,8 @@ class Filter:
     def _filter(self, data: ScheduledData, *, copy: bool) -> tuple[Result, Snapshot]:
         """Without ``copy``, the snapshot and the last cloud are views of the engine's memory."""
         self._host.agree_on(self._model, self._options, data.schedule)
+        if self._engine and self._engine.bound.has_holes != data.clock.has_holes:
+            self._rebuild(data.clock, self._kept())
         engine = self._engine = self._engine or self._build(data.clock)
         engine.load(data.schedule)
         engine.walk(self._progress)
@@ -236,6 +238,12 @@ class Filter:
         return self._host.engine(
             self._model, self._options, layout, self._seed, particles=self._particles
         )
+
+    def _rebuild(self, clock: Clock, snapshot: Snapshot) -> None:
+        """A path's first missing Y needs an engine whose particles carry more."""
+        self._particles = snapshot.particles(self._options.n_particles)
+        self._engine = self._build(clock)
+        self._engine.restore(snapshot)
 
     def _rewind(self, snapshot: Snapshot) -> None:
         if self._clock is None or self._engine is None:  # the next data may be of another kind
@@ -269,8 +277,8 @@ def run_filter(
     """The law of the state given the data, at each of ``observations.times``.
 
     Args:
-        dt: the longest step. Samples need it (``math.inf`` for exact moves); on a path the default
-            is one step a gap.
+        dt: the longest step. Samples need it (``math.inf`` for exact moves). On a path, by default
+            each gap gets the steps that the model needs, and ``math.inf`` is one step a gap.
         seed: one seed gives the same bits on any number of threads. None draws one, which is then
             ``result.seed``.
         resample: "systematic", "stratified", "multinomial", "residual", or None for never.

@@ -14,6 +14,7 @@ from fastcmv._data.numbers import as_floats
 from fastcmv._engine.bound_model import BoundModel
 from fastcmv._engine.engine import Engine, ScheduledData
 from fastcmv._engine.options import Options
+from fastcmv._engine.parts import Plugin, RunParts
 from fastcmv._engine.progress import Progress, in_slices
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.seeds import Stream
@@ -86,7 +87,9 @@ class Coupling:
         self, options: Options, grid: StepGrid, seed: int, stream: int, lender: Engine | None = None
     ) -> Engine:
         model = self._settings.model
-        plugins = [functools.partial(refine_noise, grid.refinement)] * (grid.refinement > 1)
+        plugins: list[Plugin] = [RunParts.keep_the_schedule]
+        if grid.refinement > 1:
+            plugins.append(functools.partial(refine_noise, grid.refinement))
         engine = Engine(
             model, options, grid.plan.layout, seed, stream=stream, plugins=plugins, lender=lender
         )

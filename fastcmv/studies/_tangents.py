@@ -69,6 +69,11 @@ class TangentCloud:
     """Compiles and allocates once, for many runs. ``options`` record the test function as "f"."""
 
     def __init__(self, model: Model, data: ScheduledData, options: Options, twins: int) -> None:
+        if data.clock.has_holes:
+            raise ValueError(
+                "the leading error is that of gaps with Y at both ends, but some Y is missing; "
+                "drop those rows, or give the increments"
+            )
         self._schedule = data.schedule
         self._n_twins = twins
         self.engine = Engine(model, options, data.layout, 0, plugins=[self._add_tangents])
@@ -77,6 +82,7 @@ class TangentCloud:
     def _add_tangents(self, parts: RunParts) -> None:
         bound = parts.bound
         particles = bound.particles
+        parts.keep_the_schedule()
         sensor = bound.sensor()
         assert isinstance(sensor, Bound)
         integrals = self._schedule.integrals

@@ -199,3 +199,18 @@ def test_the_measure_is_taken_again_after_resampling():
     assert abs(first.final.mean - first.mean[0]) > 0.01
     second = live.update(fc.Observations.from_samples([None]))
     assert second.mean[0] == pytest.approx(first.final.mean, rel=1e-12)
+
+
+@pytest.mark.parametrize("cuts", [[], [1], [1, 2, 3]])
+def test_samples_that_share_a_time_all_see_the_accumulator(cuts):
+    model = fc.Model(
+        drift=5.0, initial=0.0, reset=0, log_density=lambda x, y: fc.logpdf.poisson(y, x)
+    )
+    counts = np.array([4, 6, 3, 9])
+    times = np.array([1.0, 1.0, 1.0, 3.0])
+    live = fc.Filter(model, 10, dt=1, seed=1)
+    for rows in np.split(np.arange(4), cuts):
+        t0 = None if rows[0] else 0.0
+        live.update(fc.Observations.from_samples(counts[rows], times[rows], t0=t0))
+    assert live.log_likelihood == pytest.approx(stats.poisson.logpmf(counts, [5, 5, 5, 10]).sum())
+    assert not live.cloud.x.any()

@@ -61,6 +61,7 @@ class BackwardPass(Struct):
         loop = tile_loop((density,) if density else (), size)
         super().__init__(run=run, history=history, add_log_density=add_log_density)
         self.row = len(run.data)
+        run.memory[:] = 0.0  # the gaps to be retraced start with nothing owed
         self.chains = [
             _Chains(
                 move=Move(engine, loop),
@@ -92,7 +93,7 @@ def retreat(backward: BackwardPass, rows: int) -> int:
     for _ in range(min(rows, backward.row)):
         backward.row -= 1
         row = backward.row
-        if row and history.gap_steps[row]:  # all that the particles shared in the gap's first step
+        if row and history.is_plain[row]:  # all that the particles shared in the gap's first step
             run.row = row
             run.segment = run.segments[row]
             run.substep = 0
@@ -128,7 +129,7 @@ def _retreat_tiles(part: int, parts: int, backward: BackwardPass) -> None:
         worker.x = states
         run.sum_tile(history.sums, particles, worker)
         worker.x = particles.x[tile]
-        if row and history.gap_steps[row]:
+        if row and history.is_plain[row]:
             _choose_parents(backward, chains, worker, chosen)
 
 

@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 from fastcmv._data.schedule import Schedule
+from fastcmv._engine.euler import known_increment
 from fastcmv._engine.parts import RunParts, steps_by_row
 from fastcmv._engine.run import Run
 from fastcmv._engine.step import was_resampled
@@ -28,6 +29,7 @@ class WholeHistory(History):
     """Arrays are by row. A row's gap starts from the cloud that the row before leaves."""
 
     gap_steps: Integers1
+    is_plain: Integers1  # the gap's first step has the model's densities, so it can be reconsidered
     # Of the cloud that a row leaves: its parents if it was resampled, else its float32 log-weights.
     links: Indices2
     # At the gap's start: the measure terms, the last Y, and the per-particle terms.
@@ -46,7 +48,8 @@ class WholeHistory(History):
         d = bound.particles.components
         rows = len(schedule.times)
         self.gap_steps = steps_by_row(schedule)
-        has_substeps = bool(self.gap_steps[1:].max(initial=0) > 1)
+        self.is_plain = np.zeros(rows, np.int64)
+        has_substeps = parts.automatic_steps or bool(self.gap_steps[1:].max(initial=0) > 1)
         heights = {
             "local": bound.terms.local_rows,
             "starts": d * bool(bound.model.reset or parts.after_resampling),
@@ -70,6 +73,9 @@ class WholeHistory(History):
 @kernel
 def _before_step(history: WholeHistory, run: Run) -> None:
     if run.moves and run.opens_gap:
+        history.gap_steps[run.row] = run.steps[
+            run.segments[run.row] : run.segments[run.row + 1]
+        ].sum()
         copy(history.values[run.row], run.particles.scope.values)
         copy(history.latest[run.row], run.particles.scope.latest)
         if history.starts.size or history.local.size:
@@ -83,6 +89,8 @@ def _at_row(history: WholeHistory, run: Run) -> None:
 
 @kernel
 def _after_step(history: WholeHistory, run: Run) -> None:
+    if run.moves and run.opens_gap:
+        history.is_plain[run.row - run.ends_row] = run.plain_step
     if run.ends_row:
         _keep_cloud(history, run, run.row - 1, np.int64(_AFTER_ROW))
     elif run.opens_gap and not run.closes_gap:
@@ -112,7 +120,9 @@ def _keep_tiles(
             keep(history.after_first_step[row], worker.x, worker)
             for channel in range(channels):  # the step's part of the bridge, or else its sensor dt
                 kept = history.increments[row, channel, first:stop]
-                assign_affine(kept, run.data[row, channel], -1.0, run.path.carry[tile, channel])
+                assign_affine(
+                    kept, known_increment(run.path, channel), -1.0, run.path.carry[tile, channel]
+                )
         elif moment == _ROW:
             keep(history.states[row], worker.x, worker)
             for channel in range(0 if run.path.bridges else channels):  # the whole gap's residual
