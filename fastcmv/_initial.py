@@ -8,7 +8,8 @@ import numpy as np
 
 from fastcmv._cloud import Cloud
 from fastcmv._compiler.binding import raised_by
-from fastcmv._compiler.function import frozen_for_python, read_signature
+from fastcmv._compiler.copying import frozen_for_python
+from fastcmv._compiler.function import read_signature
 from fastcmv._compiler.names import Names
 from fastcmv._data.numbers import as_floats
 from fastcmv._errors import ModelError

@@ -2,8 +2,8 @@
 
 A function passes through the files in this order:
 
-    function    is copied with all that it reads, when the model is built
-    vectorize   is rewritten so that its maths and operators call the `stand_ins`
+    function    is checked when the model is built, and `copying` copies all that it reads
+    vectorize   is rewritten by `passes`, so that its maths and operators call the `stand_ins`
     checks      gains the exceptions that Python would raise
     binding     is compiled for the arguments of one run, which `frame` locates
     loops       is inlined into a loop over particles, whose code `emitter` writes

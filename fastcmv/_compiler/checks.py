@@ -8,6 +8,8 @@ Floats that come from arguments or arrays are NumPy's, so ``1 / x`` may be infin
 from literals, integers and ``math`` are Python's, which raises.
 """
 
+import collections
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -18,6 +20,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, ir as numba_ir
 
+from fastcmv._compiler.copying import declarations
 from fastcmv._compiler.passes import require_assigned
 from fastcmv._compiler.stand_ins import Callee, original_of
 from fastcmv._numba.compat import definition_of
@@ -86,7 +89,7 @@ class Checks:
         return self._builder.call(fabs, [value])
 
     def _and(self, a: Any, b: Any) -> Any:
-        """``a`` is for a pack if ``b`` is."""
+        """``a`` may be a condition for each lane of a pack, where ``b`` is one for all."""
         if a.type == b.type:
             return self._builder.and_(a, b)
         return self._builder.select(b, a, ir.Constant(a.type, None))
@@ -114,11 +117,13 @@ class Checks:
             outside = builder.or_(
                 builder.icmp_signed("<", at, lowest), builder.icmp_signed(">=", at, length)
             )
-            message = "an index of .flat must be from 0 to size - 1" if flat else "list index"
-            self._raise_if(outside, IndexError, message if flat else f"{message} out of range")
+            message = (
+                ".flat takes an index from 0 to size - 1" if flat else "no such item in a list"
+            )
+            self._raise_if(outside, IndexError, message)
 
     def _masks(self, lengths: list[Any], index: Operand) -> None:
-        indexes = unpacked(self._builder, index)
+        indexes = _unpacked(self._builder, index)
         spans = [_axes_taken(each.kind) for each in indexes]
         axis = 0
         for each, span in zip(indexes, spans, strict=True):
@@ -179,9 +184,10 @@ class Checks:
         return self._builder.not_(self._builder.and_(above, below))
 
     def _integers(self, operation: Any, operands: Sequence[Operand], result: Any) -> None:
+        """Division by zero, shifts out of range, and overflow."""
         builder = self._builder
-        first, *_ = words = [self._cast(each, types.int64) for each in operands]
-        last = words[-1]
+        first = self._cast(operands[0], types.int64)
+        last = self._cast(operands[-1], types.int64)
         if operation in _DIVISIONS:
             self.divisor(operands[-1])
         negative = builder.icmp_signed("<", last, WORD(0))
@@ -238,6 +244,12 @@ class Checks:
             return power.emit(self._context, builder, [first, exponent], kinds)
         return None
 
+    def widened(self, number: Operand) -> Operand:
+        """An integer as an int64. Anything else stays as it is."""
+        if not isinstance(number.kind, types.Integer):
+            return number
+        return Operand(types.int64, self._cast(number, types.int64))
+
     def divisor(self, number: Operand) -> None:
         if isinstance(number.kind, _WHOLE):
             zero = cgutils.is_null(self._builder, number.value)
@@ -280,7 +292,7 @@ def _axes_taken(index: Any) -> int:
     return index.ndim if _is_mask(index) else int(index not in (types.none, types.ellipsis))
 
 
-def unpacked(builder: Any, operand: Operand) -> list[Operand]:
+def _unpacked(builder: Any, operand: Operand) -> list[Operand]:
     """The items of a tuple, or else the operand alone."""
     if not isinstance(operand.kind, types.BaseTuple):
         return [operand]
@@ -349,34 +361,59 @@ class CheckingLower(MemoryCheckingLower):
         checks = Checks(self.context, self.builder)
         operands = [self._operand(each) for each in variables]
         if expression.op == "call" and expression.vararg:
-            operands += unpacked(self.builder, self._operand(expression.vararg))
+            operands += _unpacked(self.builder, self._operand(expression.vararg))
+        if any(map(self._is_numpys_int64, variables)):  # beside which no integer stays narrow
+            operands = [checks.widened(each) for each in operands]
         checks.operands(operation, operands, kind)
-        if operation in (*_DIVISIONS, operator.pow) and self._on_python_floats(variables):
-            if operation is operator.pow:
-                operation = math.pow
-            else:
+        if operation in _DIVISIONS and _are_real(operands):
+            jitted = declarations(self.func_ir.func_id.func).checks_division
+            if jitted or self._are_pythons(variables):
                 checks.divisor(operands[-1])
+        elif operation is operator.pow and self._are_pythons(variables):
+            operation = math.pow
         value = super().lower_expr(kind, expression)
         checks.result(operation, operands, Operand(kind, value))
         return value
 
-    def _on_python_floats(self, variables: Sequence[Any]) -> bool:
-        whole = all(isinstance(self.typeof(each.name), _WHOLE) for each in variables)
-        return not whole and all(map(self._is_python_number, variables))
+    @functools.cached_property
+    def _sources(self) -> dict[str, list[Any]]:
+        """All that is assigned to each variable."""
+        sources = collections.defaultdict(list)
+        for block in self.func_ir.blocks.values():
+            for assignment in block.find_insts(numba_ir.Assign):
+                sources[assignment.target.name].append(assignment.value)
+        return sources
 
-    def _is_python_number(self, variable: Any) -> bool:
-        """Whether in plain Python it would be an int or a float, and not one of NumPy's."""
-        kind = self.typeof(variable.name)
-        if not isinstance(getattr(kind, "scalar", kind), (types.Float, *_WHOLE)):
-            return False
+    def _is_numpys_int64(self, variable: Any) -> bool:
+        """Whether it is an item of an array of them."""
         source = definition_of(self.func_ir, variable)
+        is_item = getattr(source, "op", "").endswith("getitem")
+        of_array = is_item and isinstance(self.typeof(source.value.name), types.Array)
+        return of_array and self.typeof(variable.name) == types.int64
+
+    def _are_pythons(self, variables: Sequence[Any]) -> bool:
+        """Whether in plain Python they would all be ints or floats, and none of them NumPy's."""
+        pending = [each.name for each in variables]
+        seen = set(pending)
+        while pending:
+            for source in self._sources[pending.pop()]:
+                inputs = self._deciding_inputs(source)
+                if inputs is None:
+                    return False
+                names = {each.name for each in inputs} - seen
+                pending += names
+                seen |= names
+        return True
+
+    def _deciding_inputs(self, source: Any) -> list[Any] | None:
+        """The variables that must be Python's numbers for this value to be. None if it never is."""
+        if isinstance(source, numba_ir.Var):
+            return [source]
         if isinstance(source, numba_ir.Const | numba_ir.Global | numba_ir.FreeVar):
-            return type(source.value) in (int, float)
-        if not isinstance(source, numba_ir.Expr):
-            return False
-        operation, variables = self._operation(source)
+            return [] if type(source.value) in (int, float) else None
+        operation, variables = self._operation(source) if hasattr(source, "op") else (None, [])
         module = getattr(operation, "__module__", None)
         if module == "math" or operation in (float, int, len):
-            return True
+            return []
         keeps_type = module == "_operator" or operation in (abs, min, max, pow)
-        return keeps_type and all(map(self._is_python_number, variables))
+        return variables if keeps_type and variables else None

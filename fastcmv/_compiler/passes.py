@@ -14,7 +14,7 @@ from numba.core import ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic, is_jitted
 
-from fastcmv._compiler.function import Declared, code_objects, declared_types
+from fastcmv._compiler.copying import Declared, code_objects, declarations
 from fastcmv._numba.compat import (
     NopythonTypeInference,
     ReconstructSSA,
@@ -223,7 +223,7 @@ def _chosen_signature(state: Any, declared: Declared) -> Any:
 
 
 def _convert_as_declared(state: Any) -> None:
-    declared = declared_types(state.func_id.func)
+    declared = declarations(state.func_id.func)
     signature = _chosen_signature(state, declared) if declared.signatures else None
     for block, assignment in _assignments(state):
         value = assignment.value

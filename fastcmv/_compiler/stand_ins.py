@@ -85,9 +85,8 @@ def stand_in_for(original: Any, scalar: Any) -> Any:
     def stand_in(typing: Any, *kinds: Any) -> Any:
         if original is math.log and len(kinds) == 2:
             return forward(typing, _log_to_base, kinds, [types.float64] * 2)
-        real = len(kinds) == arity and all(isinstance(kind, REAL) for kind in kinds)
-        real = real and (on_integers or any(isinstance(kind, types.Float) for kind in kinds))
-        if real:
+        numbers = len(kinds) == arity and all(isinstance(kind, REAL) for kind in kinds)
+        if numbers and (on_integers or any(isinstance(kind, types.Float) for kind in kinds)):
             return forward(typing, scalar, kinds, [types.float64] * arity)
         return forward(typing, original, kinds)
 
@@ -152,8 +151,14 @@ def _integer(typing: Any, *kinds: Any) -> Any:
     return forward(typing, int, kinds, [types.int64] if whole else kinds)
 
 
+def _real(typing: Any, *kinds: Any) -> Any:
+    """Numba's own takes no boolean."""
+    return forward(typing, float, kinds, [types.float64] if kinds == (types.boolean,) else kinds)
+
+
 absolute = standing_for(abs, _absolute)
 integer = standing_for(int, _integer)
+real = standing_for(float, _real)
 
 
 @inlined
@@ -166,9 +171,15 @@ def whole_power(base: int, exponent: int) -> int:
 
 @inlined(allocates=True)
 def _whole_powers(base: Any, exponent: Any) -> Any:
-    if np.any(np.asarray(exponent) < 0):
+    if np.any(exponent < np.zeros(1)):  # an array, even if the exponent is one number
         raise ValueError("an integer to a negative power: write the base as a float")
     return base**exponent
+
+
+@inlined(allocates=True)
+def _whole_powers_in_place(base: Any, exponent: Any) -> Any:
+    base[...] = _whole_powers(base, exponent)
+    return base
 
 
 def _of_integers(kinds: Sequence[Any]) -> bool:
@@ -181,8 +192,9 @@ def power_with(own: Any, otherwise: Any, suited: Any = types.Integer) -> Any:
 
     def power(typing: Any, *kinds: Any) -> Any:
         suits = all(isinstance(kind, suited) for kind in kinds)
-        if not suits and _of_integers(kinds) and original_of(otherwise) is not operator.ipow:
-            return forward(typing, _whole_powers, kinds)
+        if not suits and _of_integers(kinds):
+            in_place = original_of(otherwise) is operator.ipow and isinstance(kinds[0], types.Array)
+            return forward(typing, _whole_powers_in_place if in_place else _whole_powers, kinds)
         return forward(typing, own if suits else otherwise, kinds)
 
     return standing_for(otherwise, power)
@@ -227,10 +239,10 @@ def product_for(original: Any) -> Any:
 
     def product(typing: Any, *kinds: Any) -> Any:
         items = [getattr(kind, "dtype", None) for kind in kinds if isinstance(kind, types.Array)]
-        real = len(items) == len(kinds) == 2 and all(isinstance(item, REAL) for item in items)
-        if real and set(items) == {types.boolean}:
+        suits = len(items) == len(kinds) == 2 and all(isinstance(item, REAL) for item in items)
+        if suits and set(items) == {types.boolean}:
             return forward(typing, _product_of_flags, kinds)
-        converts = real and set(items) != {types.float64}
+        converts = suits and set(items) != {types.float64}
         return forward(typing, _product_of_floats if converts else original, kinds)
 
     product.__name__ = original.__name__

@@ -18,13 +18,8 @@ from numba.core import ir
 from numba.extending import intrinsic
 
 from fastcmv._compiler.checks import CheckingLower, MemoryCheckingLower
-from fastcmv._compiler.function import (
-    FunctionCopier,
-    UserFunction,
-    module_with,
-    read_signature,
-    with_code,
-)
+from fastcmv._compiler.copying import FunctionCopier, module_with, with_code
+from fastcmv._compiler.function import UserFunction, read_signature
 from fastcmv._compiler.names import is_vector
 from fastcmv._compiler.passes import (
     assign_before,
@@ -42,6 +37,7 @@ from fastcmv._compiler.stand_ins import (
     is_special,
     power_with,
     product_for,
+    real,
     stand_in_for,
     swapped,
     whole_power,
@@ -125,11 +121,11 @@ def unshare_operand(state: Any, block: Any, assignment: Any) -> None:
 
 
 def swap_constructor(state: Any, block: Any, assignment: Any) -> None:
-    """``int`` and ``tuple`` also name types, so they are swapped only where they are called."""
+    """``int``, ``float`` and ``tuple`` also name types, so only their calls are swapped."""
     value = assignment.value
     if value.op == "call" and len(value.args) == 1:
         callee = definition_of(state.func_ir, value.func)
-        for original, stand_in in ((tuple, _tuple), (int, integer)):
+        for original, stand_in in ((tuple, _tuple), (int, integer), (float, real)):
             if isinstance(callee, ir.Global) and callee.value is original:
                 call_in_place_of(block, assignment, stand_in, list(value.args))
 

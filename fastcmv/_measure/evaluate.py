@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fastcmv._compiler.binding import bind
+from fastcmv._compiler.copying import python_function
 from fastcmv._compiler.frame import Scope, Slot, TileLoop
-from fastcmv._compiler.function import UserFunction, python_function
+from fastcmv._compiler.function import UserFunction
 from fastcmv._compiler.loops import naming_the_function, tile_loop
 from fastcmv._data.numbers import as_floats, read_only
 from fastcmv._errors import ModelError

@@ -16,6 +16,7 @@ from fastcmv._compiler.function import UserFunction
 ONE_STEP = fc.Observations.from_increments([0.0], dt=1.0)
 TABLE = np.arange(4.0)
 UNSIGNED = np.array([3, 5], np.uint32)
+WIDE = np.array([-(2**40)])
 FLAGS = np.ones((2, 2), bool)
 ONES = np.ones(4)
 
@@ -55,6 +56,22 @@ def stores_in_integers(x):
     return counts[0]
 
 
+def divides_by_a_branch(x):
+    divisor = 0.0 if x > 0 else 1.0
+    return min(3.0, 1 / divisor)
+
+
+def inverts_integers(x):
+    counts = np.arange(1, 3)
+    counts **= -1
+    return x * counts[1]
+
+
+@numba.njit
+def capped_inverse(x):
+    return min(3.0, 1 / x)
+
+
 def applied(function, x):
     return function(x)
 
@@ -80,6 +97,9 @@ def applied(function, x):
         (lambda x: x * ((x > 0) - (x > 2)), ONES),
         (lambda x: x + max(0.0, math.sqrt(-x[1])), ONES),  # on packs
         (lambda x: x + 7 % (len(x) - 4), ONES),
+        (lambda x: capped_inverse(x), 0.0),
+        (divides_by_a_branch, 1.0),
+        (inverts_integers, 1.0),
         (unassigned, 0.5),
         (after_an_empty_loop, 0.5),
         (writes_past_flat, 4.0),
@@ -218,6 +238,7 @@ AS_IN_PYTHON = {
     ),
     "product of flags": (lambda x: (FLAGS @ (x > 0)) * 1.0, np.ones(2)),
     "floats divide as NumPy's": (lambda x: min(2.0, 1 / x), np.float64(0.0)),
+    "narrow times wide": (lambda x: float(x > 0) + UNSIGNED[0] * WIDE[0], 1.0),
     "try": (catches, 1.0),
     "overlapping output": (overlapping_output, TABLE),
     "overlapping shared views": (differences, ONES),

@@ -14,13 +14,13 @@ from numba.core import cgutils
 import fastcmv
 from fastcmv import logpdf
 from fastcmv._compiler.binding import Bound, tuple_type, type_of
+from fastcmv._compiler.copying import module_with
 from fastcmv._compiler.emitter import Emitter
 from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
-from fastcmv._compiler.function import module_with
 from fastcmv._compiler.packs.arrays import ARRAY_FUNCTIONS, summed_over_channels
 from fastcmv._compiler.packs.kinds import FLOATS, VECTOR, WIDTH, PackArray, view_of
 from fastcmv._compiler.packs.lifting import lifted, pack_jit
-from fastcmv._compiler.stand_ins import is_special, swapped
+from fastcmv._compiler.stand_ins import is_special, real, swapped
 from fastcmv._compiler.vectorize import by_position
 from fastcmv._numba.compat import value_of
 from fastcmv._numba.structs import WORD
@@ -48,7 +48,7 @@ def _for_packs(value: Any) -> Any:
     if value in _DENSITIES:
         return summed_over_channels(value)
     if value in _OF_NUMBERS:
-        return lifted(value, False)
+        return lifted(real if value is float else value, False)
     if value is pow:  # for single particles it is libm's, so it stays off packs
         return swapped(value)
     elementwise = isinstance(value, np.ufunc) and not value.signature
