@@ -35,6 +35,7 @@ MAX_THREADS = min(numba.config.NUMBA_NUM_THREADS, _MAX_PARTS)
 WORK_PER_THREAD = 4096  # particle-steps; fewer take less time than waking a thread
 _PART = ir.FunctionType(ir.VoidType(), [WORD] * 3)  # of the shared block, part and parts
 _LAUNCH_TYPES = (types.int64,) * 3
+_PROCESS_POOLS = ("joblib.externals.loky", "loky", "concurrent.futures.process")
 
 _launcher = ctypes.c_int64(0)  # the address of `_launch`, or 0 while threads may not be used
 llvmlite.binding.add_symbol("fastcmv_launcher", ctypes.addressof(_launcher))
@@ -59,18 +60,21 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=global_compiler_lock.release,
         after_in_child=global_compiler_lock.release,
     )
-    if multiprocessing.parent_process():  # the fork may have come before this import
+    # The fork may have come before this import. A spawned worker's threads are its own.
+    if multiprocessing.parent_process() and "fork" in multiprocessing.get_start_method():
         _after_fork()
 
 
 def _may_collide() -> bool:
     """Whether the user's own ``prange`` may run beside ours on ``workqueue``, which would abort.
 
-    Daemon threads do not count, since notebooks and progress bars always have some.
+    Daemon threads do not count, since notebooks and progress bars always have some. Nor do those
+    that manage a pool of processes, which joblib leaves running.
     """
     return numba.threading_layer() == "workqueue" and any(
-        not (thread.daemon or thread is threading.current_thread())
+        not (thread.daemon or type(thread).__module__.startswith(_PROCESS_POOLS))
         for thread in threading.enumerate()
+        if thread is not threading.current_thread()
     )
 
 

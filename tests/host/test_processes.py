@@ -19,3 +19,7 @@ def test_a_worker_gets_the_parents_bits(found, worker):
 
 def test_a_value_read_from_a_module_travels_with_the_model(found):
     assert found["moved"] == pytest.approx(300 * 0.01)
+
+
+def test_neither_spawning_nor_joblib_costs_a_run_its_threads():
+    assert run("workers", NUMBA_THREADING_LAYER="workqueue") == {"spawned": 2, "after joblib": 2}
