@@ -13,7 +13,7 @@ from fastcmv._compiler.function import read_signature
 from fastcmv._compiler.names import Names
 from fastcmv._data.numbers import as_floats
 from fastcmv._errors import ModelError
-from fastcmv._kernels.memory import room_for
+from fastcmv._kernels.memory import Budget, room_for
 from fastcmv._kernels.seeds import generator
 from fastcmv._numba.arrays import Floats
 
@@ -51,7 +51,8 @@ class Initial:
         size = n if self._whole else BLOCK
         for first in range(span.start - span.start % size, span.stop, size):
             rng = functools.partial(generator, key, first // size)
-            with room_for(3.0 * size, f"n_particles = {n}"):
+            # In a budget of its own, since each block takes the place of the last.
+            with Budget(Budget.current()), room_for(3.0 * size, f"n_particles = {n}"):
                 block = self._sampler(functools.cache(rng), min(size, n - first), params)
             if self._unproven:
                 self._require_repeat(block, self._sampler(functools.cache(rng), len(block), params))

@@ -194,7 +194,8 @@ def _allocate(parts: RunParts, motion: Motion) -> None:
     terms = bound.terms
     d = particles.components
     n_attached = size_of(bound.attached)
-    rows = 2.0 * (d + n_attached) + 1 + terms.local_rows + parts.keeps_ancestors
+    for_resampling = d + n_attached + parts.keeps_ancestors if parts.resample else 0
+    rows = n_attached + terms.local_rows + for_resampling
     with room_for(particles.n * rows, f"n_particles = {particles.n}"):
         particles.attached = particles.new_rows(n_attached)
         particles.local = particles.new_rows(terms.local_rows)

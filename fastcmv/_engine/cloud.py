@@ -1,8 +1,7 @@
 """Where a run's particles come from: the initial law, or a snapshot of an earlier run."""
 
-import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,22 +16,31 @@ from fastcmv._numba.arrays import Floats
 
 
 def draw_particles(
-    model: Model, n: int, key: int, into: Particles | None = None, span: range | None = None
+    model: Model,
+    n: int,
+    key: int,
+    into: Particles | None = None,
+    span: range | None = None,
+    admit: Callable[[Particles], None] | None = None,
 ) -> Particles:
     """``n`` particles from the initial law, in new memory or in that of an earlier run.
 
-    With a ``span``, only those of them.
+    With a ``span``, only those of them. ``admit`` sees the first block, and may refuse the rest.
     """
     span = span or range(n)
     count = span.stop - span.start
     blocks = model.initial.blocks(n, key, by_name(model.params), span)
     first_block = next(blocks)
     shape = first_block.shape[1:]
-    with room_for(count * (2.0 * math.prod(shape) + 1), f"n_particles = {n}"):
+    with room_for(0 if into else count * (math.prod(shape) + 1.0), f"n_particles = {n}"):
         particles = into or Particles(count, shape)
     particles.whole = n
-    first = 0
-    for block in itertools.chain([first_block], blocks):
+    require_shape(first_block, particles)
+    particles.write(0, first_block)
+    if admit:
+        admit(particles)
+    first = len(first_block)
+    for block in blocks:
         require_shape(block, particles)
         particles.write(first, block)
         first += len(block)
@@ -40,6 +48,11 @@ def draw_particles(
     logs = None if logs is None else logs[span.start : span.stop]
     _set_log_weights(particles, logs, 0.0, used=into is not None)
     return particles
+
+
+def state_size(model: Model, n: int) -> int:
+    """The components of a state, from the first block of a cloud of ``n``."""
+    return next(model.initial.blocks(n, 0, by_name(model.params)))[0].size
 
 
 def require_shape(block: Floats, particles: Particles) -> None:
@@ -85,7 +98,8 @@ class Snapshot(NamedTuple):
 
     def particles(self, whole: int) -> Particles:
         """In new memory, as all or part of a cloud of so many."""
-        particles = Particles(len(self.x), self.x.shape[1:])
+        with room_for(self.x.size + len(self.x), f"n_particles = {whole}"):
+            particles = Particles(len(self.x), self.x.shape[1:])
         particles.whole = whole
         self.put_into(particles)
         return particles

@@ -18,17 +18,19 @@ from fastcmv._engine.bound_model import BoundModel, DataLayout, flat_params
 from fastcmv._engine.build import build_run
 from fastcmv._engine.cloud import Snapshot, draw_particles
 from fastcmv._engine.diagnosis import explain_failure, require_pairing, warn_of_collapse
+from fastcmv._engine.footprint import require_room_for_run
 from fastcmv._engine.options import Options
 from fastcmv._engine.parts import Plugin
 from fastcmv._engine.progress import Progress, in_slices
 from fastcmv._engine.run import ESS, GUIDED, JITTERED, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
 from fastcmv._engine.step import advance, reset, rewind
 from fastcmv._errors import FilterError
-from fastcmv._kernels.memory import room_for
+from fastcmv._kernels.memory import Budget, room_for
 from fastcmv._kernels.seeds import Stream, stream_key
 from fastcmv._measure.particles import Particles, read_tiles, write_tiles
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
+from fastcmv._numba.pacing import paced
 from fastcmv._numba.threads import WORK_PER_THREAD, reserve_threads
 from fastcmv._result import Result
 
@@ -92,12 +94,16 @@ class Engine:
         self._columns = data.columns
         self._varying_params = varying_params
         key = stream_key(seed, stream)
-        self.particles = particles or draw_particles(model, options.n_particles, key)
+        admit = None if lender else functools.partial(require_room_for_run, model, options, 0)
         lending = lender.bound if lender else None
-        self.bound: BoundModel = BoundModel(
-            model, self.particles, data, options.record, lending, varying_params
-        )
-        self.run, parts = build_run(self.bound, options, plugins)
+        with Budget.current() as self.budget:
+            self.particles = particles or draw_particles(
+                model, options.n_particles, key, admit=admit
+            )
+            self.bound: BoundModel = BoundModel(
+                model, self.particles, data, options.record, lending, varying_params
+            )
+            self.run, parts = build_run(self.bound, options, plugins)
         self.scope = self.particles.scope
         self._parts = parts
         # Of one step, in moves of one component of one particle.
@@ -173,10 +179,12 @@ class Engine:
         rewind(run)
         rows = len(schedule.times)
         lines = VALUES + self.bound.n_reported
-        with room_for(lines * rows, f"a result of {rows} rows"):
-            run.table = np.empty((lines, rows))
-        for task in self._parts.on_load:
-            task(schedule)
+        with Budget(self.budget):
+            # The table, and the result's copy of it.
+            with room_for(2.0 * lines * rows, f"a result of {rows} rows"):
+                run.table = np.empty((lines, rows))
+            for task in self._parts.on_load:
+                task(schedule)
 
     def walk(
         self, progress: Progress, loop: Callable[[int], int] | None = None, *, threaded: bool = True
@@ -189,9 +197,13 @@ class Engine:
 
         # A stream of small updates cannot spare the time to enter a context that does nothing.
         alone = not threaded or self.work < 2 * WORK_PER_THREAD
+        loop = loop or functools.partial(advance, self.run)
         try:
-            with contextlib.nullcontext() if alone else self.threads():
-                in_slices(loop or functools.partial(advance, self.run), status, progress)
+            if alone:
+                in_slices(loop, status, progress)
+            else:
+                with paced(loop, self.work, self._use_threads) as paced_loop:
+                    in_slices(paced_loop, status, progress)
         except Exception:
             with self.explaining():
                 raise
@@ -200,11 +212,14 @@ class Engine:
     def threads(self) -> Iterator[None]:
         """Let the steps use as many threads as their work is worth."""
         with reserve_threads(self.work) as threads:
-            self.particles.threads = min(threads, self.particles.n_workers)
+            self._use_threads(threads)
             try:
                 yield
             finally:
-                self.particles.threads = 1
+                self._use_threads(1)
+
+    def _use_threads(self, threads: int) -> None:
+        self.particles.threads = min(threads, self.particles.n_workers)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

@@ -154,7 +154,7 @@ class RunParts:
         def allocate(schedule: Schedule) -> None:
             if not len(path.carry) and (parts.automatic_steps or has_substeps(schedule)):
                 what = f"n_particles = {particles.n} with a dt shorter than the gaps"
-                with room_for(particles.n * (2.0 * particles.components + 1 + rows + gained), what):
+                with room_for(particles.n * (rows + gained), what):
                     path.carry = particles.new_rows(rows)
                     path.gained = particles.new_rows(int(gained))
 

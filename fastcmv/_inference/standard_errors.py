@@ -8,10 +8,12 @@ import numpy as np
 from fastcmv._data.observations import Observations
 from fastcmv._engine.options import whole_number
 from fastcmv._engine.progress import Progress
+from fastcmv._kernels.memory import require_room
 from fastcmv._kernels.seeds import Stream, generator, settle_seed, stream_key
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._runs.many import run_many
+from fastcmv._runs.requests import result_doubles
 
 _LEAST_REPLICATE = 10_000  # below this size, errors may not yet scale as 1 / √N
 
@@ -45,6 +47,7 @@ def standard_errors(
     n = whole_number(n_particles, "n_particles")
     count = whole_number(replicates, "replicates", 2)
     size = min(n, max(n // count, _LEAST_REPLICATE))
+    require_room(count * result_doubles(size, 1, observations), f"replicates = {count}")
     seeds = generator(stream_key(settle_seed(seed), Stream.KERNEL), 0).integers(2**63, size=count)
     runs = [(model, observations, size, {**options, "seed": each}) for each in seeds.tolist()]
     results = run_many(runs, progress=progress)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fastcmv._compiler.frame import Slot
+from fastcmv._kernels.memory import require_room
 from fastcmv._measure.planner import TermPlanner
 from fastcmv._measure.term import Term
+
+_DOUBLES_AN_ENTRY = 50  # about: the Python objects that plan one entry of a covariance
 
 
 class _Moment(Term):
@@ -58,4 +61,6 @@ class Covariance(_Moment):
         return of_f + of_f
 
     def _moments(self, variables: list[int]) -> list[Any]:
+        size = len(variables)
+        require_room(_DOUBLES_AN_ENTRY * size**2, f"the Covariance of {size} numbers")
         return [(a, b) for a in variables for b in variables]

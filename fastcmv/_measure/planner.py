@@ -53,7 +53,6 @@ class TermPlanner:
         self._fused = SumsBuilder(particles)  # summed in the same sweep as the move
         self._passes: list[Callable[[], None]] = []
         self._probes: list[Callable[[Particles], None]] = []
-        self._doubles = particles.n * (2 * particles.components + 1)  # memory so far
 
     def add_measure(self, terms: Mapping[str, Term]) -> None:
         """Add the model's own terms. Later functions can read each as ``m.name``."""
@@ -104,8 +103,7 @@ class TermPlanner:
 
     def zeros(self, *shape: int, dtype: type = float) -> Any:
         """Memory for a term, of 8 bytes an item. The run is refused if it all cannot fit."""
-        self._doubles += math.prod(shape)
-        with room_for(self._doubles, f"{self.label} with n_particles = {self.particles.n}"):
+        with room_for(math.prod(shape), f"{self.label} with n_particles = {self.particles.n}"):
             return aligned_zeros(*shape).view(dtype)
 
     def label_codes(self) -> Integers:

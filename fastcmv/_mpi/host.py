@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fastcmv._cloud import Cloud
+from fastcmv._compiler.names import by_name
 from fastcmv._data.numbers import read_only
 from fastcmv._data.schedule import Schedule
 from fastcmv._engine.cloud import Snapshot, draw_particles
@@ -36,10 +38,9 @@ class RankHost(Host):
         return self._ranks.together()
 
     def agree_on(self, model: Model, options: Options, schedule: Schedule) -> None:
-        record = [(name, type(term).__name__, vars(term)) for name, term in options.record.items()]
         self._ranks.require_same(
-            options=vars(options) | {"record": record},
-            model=[identity.describe(model, ()), list(model.measure)],
+            options=options,
+            model=_definition(model),
             params=dict(model.params),
             data=schedule._replace(index=None),
         )
@@ -68,8 +69,9 @@ class RankHost(Host):
     def progress(self, wanted: Progress) -> Progress:
         return wanted if self._ranks.rank == 0 else False
 
-    def draw(self, model: Model, n: int, key: int) -> Particles:
-        return draw_particles(model, n, key, span=self._span)
+    def draw(self, model: Model, n: int, key: int, admit: Callable[[Particles], None]) -> Particles:
+        self._ranks.require_same(options=n, params=model.params, initial=_initial(model, n))
+        return draw_particles(model, n, key, span=self._span, admit=admit)
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return RankEngine(self._ranks, self._edges, *arguments, **options)
@@ -87,6 +89,31 @@ class RankHost(Host):
         return storage.read(self._ranks, self._cut, path)
 
 
+def _definition(model: Model) -> Any:
+    """With the code of its functions and all that they read, and the order of its terms."""
+    return identity.ingredients(model), list(model.measure)
+
+
+def _initial(model: Model, n: int) -> Any:
+    """What tells two initial laws apart: the cloud that was given, or a block of draws."""
+    clouds = [value for value in vars(model.initial).values() if isinstance(value, Cloud)]
+    return clouds or next(model.initial.blocks(n, 0, by_name(model.params)))
+
+
+def _require_same_runs(ranks: Ranks, groups: list[Group]) -> None:
+    requests = [request for group in groups for request in group.requests]
+    distinct = {group.structure: group for group in groups}.values()
+    models = [(group.requests[0].model, group.options.n_particles) for group in distinct]
+    ranks.require_same(
+        runs=[[request.number for request in group.requests] for group in groups],
+        options=[group.options for group in groups],
+        seeds=[group.given_seeds for group in groups],
+        params=[request.model.params for request in requests],
+        models=[(_definition(model), _initial(model, n)) for model, n in models],
+        data=[group.scheduled().schedule._replace(index=None) for group in groups],
+    )
+
+
 def deal_out(
     comm: Any,
     runs: Iterable[Any],
@@ -97,12 +124,7 @@ def deal_out(
     with (ranks := Ranks(comm)).together():
         check_progress(progress)
         groups = read_groups(runs)
-        listed = [(group, request) for group in groups for request in group.requests]
-        ranks.require_same(
-            runs=[
-                (number, group.options, dict(model.params)) for group, (number, model, _) in listed
-            ]
-        )
+        _require_same_runs(ranks, groups)
         own = []
         dealt = 0
         for group in groups:

@@ -9,13 +9,18 @@ import dataclasses
 import hashlib
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from mpi4py.util import pkl5
 
+from fastcmv._cloud import Cloud
+from fastcmv._compiler.function import UserFunction
+from fastcmv._measure.term import Term
 from fastcmv._numba.arrays import Floats
+from fastcmv._runs.probing import code_digest
 
 
 class _FailedElsewhere(BaseException):
@@ -28,7 +33,9 @@ class Ranks:
             raise ValueError(
                 f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, or None: {comm!r}"
             )
-        self._comm, self.rank, self.size = comm, comm.rank, comm.size
+        self._comm = comm
+        self.rank = comm.rank
+        self.size = comm.size
         self._failures = np.zeros(1, np.int64)
 
     @contextlib.contextmanager
@@ -79,10 +86,11 @@ class Ranks:
         return rows
 
     def collect(self, value: Any) -> list[Any]:
-        """Every rank's object."""
-        packed = pickle.dumps(value)
+        """Every rank's object, of any size: mpi4py's plain ``allgather`` may stop at 2 GiB."""
+        # Pickled before the roll call, since that may fail. An array then travels without a copy.
+        packed = np.frombuffer(pickle.dumps(value), np.uint8)
         self._roll_call()
-        return [pickle.loads(each) for each in self._comm.allgather(packed)]
+        return [pickle.loads(each) for each in pkl5.Intracomm(self._comm).allgather(packed)]
 
     def send(self, parcels: dict[int, Floats]) -> Floats:
         """Send each array to its rank. Returns what arrives, flat, in the order of the ranks."""
@@ -97,6 +105,7 @@ class Ranks:
         return incoming
 
     def require_same(self, **aspects: Any) -> None:
+        """Refuse values that differ between the ranks, by the name of the first."""
         own = {name: _digest(value) for name, value in aspects.items()}
         first, *others = self.collect(own)
         for rank, other in enumerate(others, 1):
@@ -116,6 +125,15 @@ def _portable(error: BaseException) -> BaseException:
 
 def _digest(value: Any) -> bytes:
     def plain(item: Any) -> Any:
+        if isinstance(item, UserFunction):
+            return code_digest(item)
+        if isinstance(item, Term):
+            settings = {k: v for k, v in vars(item).items() if not k.startswith("_")}
+            return [type(item).__name__, settings]
+        if isinstance(item, Cloud):
+            return [item.x, item.log_weights]
+        if isinstance(item, Mapping):
+            return dict(item)
         if dataclasses.is_dataclass(item):
             return [getattr(item, field.name) for field in dataclasses.fields(item)]
         if isinstance(item, np.ndarray):

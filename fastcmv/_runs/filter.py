@@ -1,5 +1,6 @@
 """The filter: whole, or a piece of data at a time."""
 
+import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -10,12 +11,14 @@ import numpy as np
 from fastcmv._cloud import Cloud
 from fastcmv._data.clock import Clock
 from fastcmv._data.observations import Observations
-from fastcmv._engine.bound_model import DataLayout
+from fastcmv._engine.bound_model import DataLayout, size_of
 from fastcmv._engine.cloud import Snapshot
 from fastcmv._engine.engine import Engine, ScheduledData, schedule_data
+from fastcmv._engine.footprint import require_room_for_run, snapshot_doubles
 from fastcmv._engine.options import Options
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._errors import ModelError
+from fastcmv._kernels.memory import Budget
 from fastcmv._kernels.seeds import Stream, stream_key
 from fastcmv._measure.term import Term
 from fastcmv._model import Model
@@ -35,6 +38,8 @@ class Filter:
     >>> for piece in pieces:
     ...     print(live.update(piece).mean[-1])
     """
+
+    _SNAPSHOTS = 2  # during an update: the cloud before it, to undo it, and the cloud after
 
     def __init__(
         self,
@@ -59,7 +64,9 @@ class Filter:
             )
             self._begin(model, options, self._host.settle_seed(seed), progress)
             key = stream_key(self._seed, Stream.FILTER)
-            self._particles = self._host.draw(model, options.n_particles, key)
+            admit = functools.partial(require_room_for_run, model, options, self._SNAPSHOTS)
+            with Budget():
+                self._particles = self._host.draw(model, options.n_particles, key, admit)
 
     def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
         check_progress(progress)
@@ -205,7 +212,7 @@ class Filter:
 
     def _resume(self, saved: Checkpoint, path: str | os.PathLike[str]) -> None:
         model = self._model
-        identity.require_same(saved.model, identity.describe(model, ()), path)
+        identity.require_same(saved.model, identity.outline(model), path)
         identity.require_params(model.params, [saved.params, saved.first_params], path)
         self._model = model.with_params(**saved.params)
         self._first_params = saved.first_params
@@ -214,13 +221,12 @@ class Filter:
         self._snapshot = saved.snapshot
         if saved.clock is not None:
             self._engine = self._build(saved.clock)
-            identity.require_same(saved.model, self._description(), path)
             self._engine.restore(saved.snapshot)
+        identity.require_same(saved.model, self._description(), path)
 
     def _description(self) -> dict[str, Any]:
-        return identity.describe(
-            self._model, self._engine.bound.functions() if self._engine else ()
-        )
+        functions = self._engine.bound.functions() if self._engine else []
+        return identity.describe(self._model, self._particles.shape, functions)
 
     def _filter(self, data: ScheduledData, *, copy: bool) -> tuple[Result, Snapshot]:
         """Without ``copy``, the snapshot and the last cloud are views of the engine's memory."""
@@ -235,9 +241,13 @@ class Filter:
 
     def _build(self, clock: Clock) -> Engine:
         layout = DataLayout.of(clock)
-        return self._host.engine(
+        engine = self._host.engine(
             self._model, self._options, layout, self._seed, particles=self._particles
         )
+        copies = snapshot_doubles(self._particles, self._SNAPSHOTS, size_of(engine.bound.attached))
+        held = self._snapshot.x.size if self._snapshot else 0
+        engine.budget.add(copies - held, f"n_particles = {self._options.n_particles}")
+        return engine
 
     def _rebuild(self, clock: Clock, snapshot: Snapshot) -> None:
         """A path's first missing Y needs an engine whose particles carry more."""
@@ -255,6 +265,12 @@ class Filter:
     def __repr__(self) -> str:
         where = "no data yet" if self._clock is None else f"t = {self._clock.time:.6g}"
         return f"Filter({self._options.n_particles} particles, {where})"
+
+
+class _SingleRun(Filter):
+    """A filter that takes its data whole, and so has nothing to undo."""
+
+    _SNAPSHOTS = 0
 
 
 def run_filter(
@@ -294,7 +310,7 @@ def run_filter(
         comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and
             as ``result.final`` its own `CloudShare`.
     """
-    live = Filter(
+    live = _SingleRun(
         model,
         n_particles,
         dt=dt,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 from fastcmv._cloud import Cloud
@@ -36,8 +37,8 @@ class Host:
     def progress(self, wanted: Progress) -> Progress:
         return wanted
 
-    def draw(self, model: Model, n: int, key: int) -> Particles:
-        return draw_particles(model, n, key)
+    def draw(self, model: Model, n: int, key: int, admit: Callable[[Particles], None]) -> Particles:
+        return draw_particles(model, n, key, admit=admit)
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return Engine(*arguments, **options)

@@ -10,14 +10,21 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from fastcmv._engine.diagnosis import warn_of_collapse
-from fastcmv._engine.engine import Engine, ScheduledData, schedule_data
+from fastcmv._engine.engine import Engine, ScheduledData
 from fastcmv._engine.progress import SLICE, Progress, check_progress, next_slice, progress_bar
 from fastcmv._engine.run import ESS
 from fastcmv._numba.threads import MAX_THREADS, WORK_PER_THREAD, reserve_threads
 from fastcmv._result import Result
 from fastcmv._runs.batch import Batch, advance_batch
 from fastcmv._runs.filter import run_filter
-from fastcmv._runs.requests import Group, Request, name_the_run, naming_the_run, read_groups
+from fastcmv._runs.requests import (
+    LARGE_RUN,
+    Group,
+    Request,
+    name_the_run,
+    naming_the_run,
+    read_groups,
+)
 
 T = TypeVar("T")
 
@@ -26,7 +33,6 @@ T = TypeVar("T")
 _BATCH_RUNS = 32
 _BATCH_WORK = 2e6
 _STEP_WORK = 64  # a step's fixed cost, in particles
-_LARGE = 8 * MAX_THREADS  # threads' worth of work in a step, from which a run wastes none of them
 
 
 class Pool(contextlib.ExitStack):
@@ -114,7 +120,7 @@ class _RunQueue:
         """Whether a run of so much ``work`` a step is faster on all the cores than on one."""
         usable_threads = work // WORK_PER_THREAD
         peers = len(self._sizes) - bisect.bisect_left(self._sizes, group.options.n_particles)
-        return usable_threads >= _LARGE or min(usable_threads, MAX_THREADS) > peers
+        return usable_threads >= LARGE_RUN or min(usable_threads, MAX_THREADS) > peers
 
     def run_small(self, progress: Progress) -> None:
         with (
@@ -131,11 +137,7 @@ class _RunQueue:
         """Batches shrink towards the end, so that the threads finish together."""
         left = self.total
         for group in self._small:
-            given = group.arguments
-            with naming_the_run(group.requests[0].number):
-                data = schedule_data(
-                    given["model"], given["observations"], group.options, given["inputs"]
-                )
+            data = group.scheduled()
             steps = int(data.schedule.steps.sum()) + 1
             fitting = _BATCH_WORK / (steps * (group.options.n_particles + _STEP_WORK))
             first = 0

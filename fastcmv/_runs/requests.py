@@ -7,10 +7,16 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fastcmv._data.observations import Observations
+from fastcmv._engine.cloud import state_size
+from fastcmv._engine.engine import ScheduledData, schedule_data
 from fastcmv._engine.options import Options
+from fastcmv._engine.run import VALUES
 from fastcmv._errors import FilterError
+from fastcmv._kernels.memory import require_room
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
+from fastcmv._numba.threads import MAX_THREADS, WORK_PER_THREAD
 from fastcmv._runs.filter import run_filter
 
 _PARAMETERS = {k: v for k, v in inspect.signature(run_filter).parameters.items() if k != "comm"}
@@ -18,6 +24,10 @@ _DEFAULTS = {name: each.default for name, each in _PARAMETERS.items() if each.de
 _POSITIONAL = tuple(name for name in _PARAMETERS if name not in _DEFAULTS)
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
 _options_of = operator.itemgetter(*_OPTIONS)
+
+LARGE_RUN = 8 * MAX_THREADS  # threads' worth of work in a step, from which a run wastes none
+_RESULT_DOUBLES = 300
+_MANY_PARTICLES = 2**16  # in all: below this, it is not worth a draw to learn the state's size
 
 
 class Request(NamedTuple):
@@ -33,6 +43,14 @@ class Group(NamedTuple):
     options: Options
     arguments: dict[str, Any]  # of the first run
     requests: list[Request]
+    given_seeds: list[int | None]  # None where a request's seed was drawn
+
+    def scheduled(self) -> ScheduledData:
+        given = self.arguments
+        with naming_the_run(self.requests[0].number):
+            return schedule_data(
+                given["model"], given["observations"], self.options, given["inputs"]
+            )
 
 
 def name_the_run(error: BaseException, number: int) -> None:
@@ -66,14 +84,40 @@ def read_groups(runs: Iterable[Any]) -> list[Group]:
             options, groups = structures[structure]
             data = id(given["observations"]), id(given["inputs"])
             if data not in groups:  # a group keeps alive all that its keys identify
-                groups[data] = Group(structure, options, given, [])
-            groups[data].requests.append(
-                Request(number, given["model"], settle_seed(given["seed"]))
-            )
+                groups[data] = Group(structure, options, given, [], [])
+            seed = settle_seed(given["seed"])
+            groups[data].requests.append(Request(number, given["model"], seed))
+            groups[data].given_seeds.append(None if given["seed"] is None else seed)
         except ValueError as error:
             name_the_run(error, number)
             raise
+    _require_room([list(groups.values()) for _, groups in structures.values()])
     return [group for _, groups in structures.values() for group in groups.values()]
+
+
+def result_doubles(n_particles: int, components: int, observations: Any) -> float:
+    """About what one run's `Result` holds: its last cloud, its rows and its Python objects."""
+    rows = len(observations) if isinstance(observations, Observations) else 0
+    return n_particles * (components + 1.0) + rows * (VALUES + 1 + 4 * components) + _RESULT_DOUBLES
+
+
+def _require_room(structures: list[list[Group]]) -> None:
+    """For all the results, and the engines that make them."""
+    results = 0.0
+    engines = 0.0
+    count = 0
+    for groups in structures:
+        first = groups[0].requests[0]
+        n = groups[0].options.n_particles
+        runs = sum(len(group.requests) for group in groups)
+        with naming_the_run(first.number):
+            d = state_size(first.model, n) if n * runs >= _MANY_PARTICLES else 1
+        for group in groups:
+            results += len(group.requests) * result_doubles(n, d, group.arguments["observations"])
+        side_by_side = 1 if n >= LARGE_RUN * WORK_PER_THREAD else min(runs, MAX_THREADS)
+        engines = max(engines, side_by_side * n * (2.0 * d + 1))
+        count += runs
+    require_room(results + engines, f"a set of {count} runs, with their results,")
 
 
 def _arguments(run: Any) -> dict[str, Any]:

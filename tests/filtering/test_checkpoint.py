@@ -105,6 +105,88 @@ def test_the_same_function_written_otherwise_is_accepted():
     assert fc.Filter.load(VERSION_1, model).seed == 5
 
 
+def reloads(tmp_path, saved, given):
+    """Before any data, so that nothing is compiled."""
+    fc.Filter(build(**saved), 10, dt=0.3).save(tmp_path / "filter")
+    try:
+        return bool(fc.Filter.load(tmp_path / "filter", build(**given)))
+    except ValueError as error:
+        assert "different model" in str(error)
+        return False
+
+
+def capped(level):
+    return lambda x: -min(x, level)
+
+
+def looked_up(changed):
+    table = np.arange(1000.0) + (np.arange(1000) == changed)
+    return lambda x: table[int(abs(x)) % 1000]
+
+
+def doubled_until_large(x):
+    while x < 5:  # for ever, if it is not positive
+        x *= 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [
+        (lambda x: -x, lambda x: 5 * x),
+        (lambda x: -x, lambda x: -1.000001 * x),
+        (lambda x: -x, lambda x: 0.0 if 2.30 < x < 2.31 else -x),
+        (lambda x: -x, lambda x: -x + np.exp(-((x - 500) ** 2))),
+        (lambda x: x if 70 < x < 71 else -x, lambda x: x * x if 70 < x < 71 else -x),
+        (lambda x, t: -x * (t < 400), lambda x, t: -x * (t < 401)),
+        (lambda x, c: c.u[5] + x, lambda x, c: c.u[5] - x),
+        (capped(1e12), capped(2e12)),
+        (looked_up(700), looked_up(701)),
+        (doubled_until_large, lambda x: 8 * x),
+    ],
+)
+def test_a_changed_function_is_refused_wherever_the_change_lies(tmp_path, saved, given):
+    assert reloads(tmp_path, {"drift": saved}, {"drift": saved})
+    assert not reloads(tmp_path, {"drift": saved}, {"drift": given})
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [
+        (lambda x: x - 0.3 * x, lambda x: 0.7 * x),
+        (lambda x, m: 3 * x - 3 * m.mean, lambda m, x: (x - m.mean) * 3.0),
+        (lambda x: np.sin(x / 10) ** 2, lambda x: 1 - np.cos(0.1 * x) * np.cos(0.1 * x)),
+        (capped(40), lambda x: -40.0 if x > 40 else -x),
+    ],
+)
+def test_a_tidied_function_is_accepted(tmp_path, saved, given):
+    assert reloads(tmp_path, {"drift": saved}, {"drift": given})
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [
+        (fc.Mean(), fc.Mean(lambda x: x * x)),
+        (fc.Mean(np.sin), fc.Mean(np.cos)),
+        (fc.Mean(), fc.Mean(weighted=False)),
+        (fc.Quantile(0.5), fc.Quantile(0.51)),
+        (fc.Convolution(lambda r: r), fc.Convolution(lambda r: r, bins=64)),
+        (fc.Wasserstein(fc.Cloud([0.0, 1.0])), fc.Wasserstein(fc.Cloud([0.0, 2.0]))),
+    ],
+)
+def test_a_changed_term_is_refused(tmp_path, saved, given):
+    assert not reloads(tmp_path, {"measure": {"mean": saved}}, {"measure": {"mean": given}})
+
+
+def test_functions_are_also_told_apart_once_they_are_compiled(tmp_path):
+    half_way().save(tmp_path / "filter")
+    tidied = build(drift=lambda c, m, p, x: c.u + m.mean / 2 - x * p.theta)
+    assert fc.Filter.load(tmp_path / "filter", tidied).seed == 5
+    changed = build(drift=lambda x, m, p, c: -p.theta * min(x, 99.0) + 0.5 * m.mean + c.u)
+    with pytest.raises(ValueError, match=r"different model.*drift"):
+        fc.Filter.load(tmp_path / "filter", changed)
+
+
 def test_every_cut_and_flipped_byte_is_refused_or_harmless(tmp_path):
     whole, path = VERSION_1.read_bytes(), tmp_path / "damaged"
     expected = fc.Filter.load(VERSION_1, build()).cloud

@@ -15,6 +15,7 @@ from fastcmv._inference.smoothing.backward import BackwardPass, retreat
 from fastcmv._inference.smoothing.fixed_lag import LagHistory
 from fastcmv._inference.smoothing.forward import WholeHistory
 from fastcmv._inference.smoothing.history import History
+from fastcmv._kernels.memory import require_room
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
@@ -95,6 +96,11 @@ def smooth(
             raise ValueError("smoothing with a lag gives no paths: leave out lag or n_paths")
     data = schedule_data(model, observations, checked, inputs)
     rows = len(data.schedule.times)
+    # At the least. The history itself is counted when the run is built, after the first draw.
+    if lag is None:
+        require_room(1.5 * n * rows, f"without lag=, the history of {n} particles over {rows} rows")
+    else:
+        require_room(2.0 * n * min(lag + 1, rows), f"lag = {lag} with {n} particles")
     history: History
     if lag is None:
         history = WholeHistory()

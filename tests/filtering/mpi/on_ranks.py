@@ -218,6 +218,10 @@ def check_binned_terms():
             run(model(wide), FIRST)
 
 
+def reading(table):
+    return fc.Model(drift=lambda x: table[2] * x, initial=0.0)
+
+
 def check_refusals():
     with pytest.raises(fc.ModelError, match=r"measure\['r'\] is fc.Rank"):
         fc.Filter(fc.Model(initial=0.0, measure={"r": fc.Rank()}), N, comm=COMM)
@@ -232,6 +236,8 @@ def check_refusals():
         "params": {"model": linear(a=float(LAST))},
         "options": {"n": N + LAST},
         "seed": {"seed": None if LAST else 1},
+        "initial": {"model": linear(lambda rng, n: rng.normal(LAST, 1.0, n))},
+        "model": {"model": reading(np.arange(3.0) + LAST)},
     }.items():
         with pytest.raises(ValueError, match=f"differ in their {aspect}"):
             run(**{"model": linear()} | arguments)
@@ -306,6 +312,14 @@ def check_run_many():
         fc.run_many([*runs, (linear(limit=0.0), PATH, 200)], comm=COMM)
     with pytest.raises(ValueError, match="differ in their runs"):
         fc.run_many(runs[int(LAST) :], comm=COMM)
+    for aspect, differing in {
+        "data": (linear(), fc.Observations.from_increments(DY + LAST, dt=DT), 200),
+        "seeds": (linear(), PATH, 200, {"seed": int(LAST)}),
+        "models": (reading(np.arange(3.0) + LAST), PATH, 200),
+        "options": (linear(), PATH, 200, {"record": {"a": fc.Mean(lambda x: x + LAST)}}),
+    }.items():
+        with pytest.raises(ValueError, match=f"differ in their {aspect}"):
+            fc.run_many([*runs, differing], comm=COMM)
     with pytest.raises(ValueError, match="'comm' is not one of"):
         fc.run_many([(linear(), PATH, 200, {"comm": COMM})])
 
