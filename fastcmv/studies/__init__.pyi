@@ -1,8 +1,11 @@
 from ._advice import Advice as Advice, advise as advise
 from ._convergence import (
+    Convergence as Convergence,
+    Slope as Slope,
     convergence_in_both as convergence_in_both,
     convergence_in_particles as convergence_in_particles,
     convergence_in_step as convergence_in_step,
+    fit_slope as fit_slope,
 )
 from ._picard_error import (
     Extrapolated as Extrapolated,
@@ -10,4 +13,3 @@ from ._picard_error import (
     leading_error as leading_error,
     richardson as richardson,
 )
-from ._table import Convergence as Convergence, Slope as Slope, fit_slope as fit_slope

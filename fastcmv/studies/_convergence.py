@@ -1,8 +1,9 @@
-"""Convergence in the number of particles, in the step, and in both, on shared noise."""
+"""Convergence in the number of particles, in the step, and in both, and the table of results."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from fastcmv._engine.options import whole_number
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
-from fastcmv.studies._coupling import Coupling, Design, Settings
+from fastcmv._numba.arrays import Floats
+from fastcmv.studies._coupling import Coupling, Design, Settings, require_room_for_study
 from fastcmv.studies._grids import (
     StepGrid,
     coarse_grid,
@@ -21,14 +23,139 @@ from fastcmv.studies._grids import (
     plan_steps,
     require_refinable,
 )
-from fastcmv.studies._table import Convergence
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
 
 Data = Observations | Iterable[Observations]
 Exact = Callable[[Observations], Mapping[str, Any]]
 
-_REPEATS = 20
-_REFERENCE = 50  # times the largest size
-_FINER = 8  # than the shortest step
+_REPEATS = 20  # more narrow the slope's interval, at a cost in proportion
+_REFERENCE = 50  # times the largest size: the reference's own error is then 2% of the least e_N
+_FINER = 8  # than the shortest step; a coarser twin makes the slope come out too steep
+
+
+class Slope(NamedTuple):
+    """A slope on log-log axes, and its confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+def fit_slope(sizes: Any, errors: Any, confidence: float = 0.95) -> Slope:
+    """Least squares of the log of the mean error on the log of ``sizes``.
+
+    ``errors`` has a row for each independent repeat and a column for each size. The interval is
+    the jackknife's (Tukey, 1958) over the rows, so the errors within a row may be correlated. The
+    slope is NaN if the errors of some size are zero.
+    """
+    from scipy import special
+
+    x = as_floats(sizes, "sizes")
+    errors = as_floats(errors, "errors")
+    if x.ndim != 1 or len(set(x)) < 2 or not (x > 0).all():
+        raise ValueError(f"sizes must be two or more different positive numbers, not {sizes}")
+    if errors.shape[1:] != x.shape or len(errors) < 2 or not (errors >= 0).all():
+        raise ValueError(
+            f"errors must have two or more rows of {x.size} numbers, none negative or NaN, but has "
+            f"shape {errors.shape}"
+        )
+    if not 0 < as_float(confidence, "confidence") < 1:
+        raise ValueError(f"confidence must lie between 0 and 1, not {confidence}")
+    count = len(errors)
+    centred = np.log(x) - np.log(x).mean()
+    total = errors.sum(axis=0)
+    weights = centred / (centred @ centred)
+    if not (total > 0).all():
+        return Slope(math.nan, math.nan, math.nan)
+    value = float(np.log(total) @ weights)
+    leave_one_out = total - errors
+    if not (leave_one_out > 0).all():  # one repeat holds all the error
+        return Slope(value, -math.inf, math.inf)
+    standard_error = np.std(np.log(leave_one_out) @ weights) * math.sqrt(count - 1)
+    half_width = float(special.stdtrit(count - 1, (1 + confidence) / 2) * standard_error)
+    return Slope(value, value - half_width, value + half_width)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Convergence:
+    """Squared errors for each size of a study. ``print`` shows the table and the slope."""
+
+    varied: str  # "n_particles" or "dt"
+    n_particles: Any  # for each size
+    dt: Floats
+    samples: dict[str, Floats]  # each error, with a row for each independent repeat
+    stopping_times: Floats  # a row for each run of each size; infinite if it never stopped
+    times: Floats
+    history: dict[str, Floats]  # averages over the repeats: (sizes, times)
+    seed: int
+    seeds: list[int]  # with `run_filter` and ``resample=None``, these give the runs on the data
+
+    @property
+    def table(self) -> dict[str, Floats]:
+        """Columns with a number for each size."""
+        means = {name: each.mean(axis=0) for name, each in self.samples.items()}
+        first = {"n_particles": self.n_particles, "dt": self.dt, "error": means["error"]}
+        first["standard_error"] = self._standard_error("error")
+        return first | means | {"survival": np.isinf(self.stopping_times).mean(axis=0)}
+
+    @property
+    def slope(self) -> Slope:
+        """Of ``error``, with a 95% interval."""
+        return self.fit()
+
+    def fit(self, column: str = "error", confidence: float = 0.95) -> Slope:
+        """The slope of any of the errors against what was varied."""
+        if column not in self.samples:
+            raise ValueError(f"column must be one of {', '.join(self.samples)}, not {column!r}")
+        return fit_slope(getattr(self, self.varied), self.samples[column], confidence)
+
+    def _standard_error(self, column: str) -> Floats:
+        return self.samples[column].std(axis=0, ddof=1) / math.sqrt(len(self.samples[column]))
+
+    def to_pandas(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.table).set_index(self.varied)
+
+    def plot(
+        self, ax: "Axes | None" = None, *, column: str = "error", reference: float | None = None
+    ) -> "Axes":
+        """Log-log, with two standard errors and a line whose slope is ``reference``.
+
+        That is by default -1 against N, and 1 against dt.
+        """
+        from fastcmv.plot import axes
+
+        label = f"slope {self.fit(column)}"
+        ax = axes(ax)
+        x = getattr(self, self.varied)
+        y = self.table[column]
+        slope = (1 if self.varied == "dt" else -1) if reference is None else reference
+        ratio = np.exp(2 * self._standard_error(column) / np.where(y > 0, y, 1.0))
+        bars = ax.errorbar(x, y, [y - y / ratio, y * ratio - y], fmt="o-", capsize=3, label=label)
+        line = y[-1] * (x / x[-1]) ** float(slope)
+        ax.plot(x, line, "--", color=bars[0].get_color(), lw=1, label=f"reference slope {slope:g}")
+        ax.set(xscale="log", yscale="log", ylabel=f"squared {column.replace('_', ' ')}")
+        ax.set_xlabel("step" if self.varied == "dt" else "particles")
+        ax.tick_params(which="minor", labelbottom=False)
+        if len(x) <= 8:
+            ax.set_xticks(x, [f"{each:.3g}" if each < 1000 else f"{each:,.0f}" for each in x])
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        shown = ("n_particles", "dt", "error", "standard_error", "mean_error", "log_mass_error")
+        rows = zip(*map(self.table.get, shown), strict=True)  # type: ignore[arg-type]
+        lines = ["".join(f"{name:>16}" for name in shown)]
+        lines += [f"{n:16d}" + "".join(f"{v:16.3g}" for v in values) for n, *values in rows]
+        return "\n".join([*lines, f"slope of error against {self.varied}: {self.slope}"])
 
 
 def convergence_in_particles(
@@ -68,8 +195,8 @@ def convergence_in_particles(
                 "the model has no measure terms, so each particle equals its twin; for the error "
                 "of its estimates use fc.studies.advise"
             )
-        families = [(n, [StepGrid(fine)]) for n in sizes]
-        return _with_true_measure(Design(fine, families), data, exact, reference)
+        groups = [(n, [StepGrid(fine)]) for n in sizes]
+        return _with_true_measure(Design(fine, groups), data, exact, reference)
 
     return run_study("n_particles", model, observations, design, **options)
 
@@ -90,7 +217,8 @@ def convergence_in_step(
     samples it takes steps of ``finest``, by default an eighth of the shortest ``dt``. The other
     arguments are those of `convergence_in_particles`.
     """
-    n, steps = whole_number(n_particles, "n_particles"), as_floats(_several(dt, "dt"), "dt")
+    n = whole_number(n_particles, "n_particles")
+    steps = as_floats(_several(dt, "dt"), "dt")
     if steps.ndim != 1 or not ((steps > 0) & (steps < math.inf)).all():
         raise ValueError(f"dt must be a list of positive, finite steps, not {dt!r}")
 
@@ -122,13 +250,13 @@ def convergence_in_both(
     def design(data: Observations) -> Design:
         span = data.times[-1] - data.t0
         fine = _fine_plan(model, data, finest, span / max(sizes), inputs)
-        families = [
+        groups = [
             (n, [coarse_grid(model, data, fine, span / n, inputs, f"n_particles = {n}")])
             for n in sizes
         ]
         if not model.measure:
-            return Design(fine, families)
-        return _with_true_measure(Design(fine, families), data, exact, reference)
+            return Design(fine, groups)
+        return _with_true_measure(Design(fine, groups), data, exact, reference)
 
     return run_study("n_particles", model, observations, design, **options)
 
@@ -149,22 +277,29 @@ def run_study(
 ) -> Convergence:
     """What the three studies share. `convergence_in_particles` explains the options."""
     check_progress(progress)
-    sets, seed = _data_sets(observations), settle_seed(seed)
+    sets = _data_sets(observations)
+    seed = settle_seed(seed)
     least = 2 if len(sets) == 1 else 1
     default = _REPEATS if len(sets) == 1 else 1
     count = default if repeats is None else whole_number(repeats, "repeats", least)
-    alpha, beta = as_float(alpha, "alpha"), as_float(beta, "beta")
+    alpha = as_float(alpha, "alpha")
+    beta = as_float(beta, "beta")
     if not (0 <= alpha < math.inf and beta >= 0):
         raise ValueError(f"alpha (finite) and beta must be 0 or more, not {alpha} and {beta}")
-    looks = whole_number(n_times, "n_times"), whole_number(component, "component", 0)
-    settings = Settings(model, alpha, beta, *looks, progress)
-    seeds, outcomes = spawn_seeds(seed, len(sets) * count), []
+    n_times = whole_number(n_times, "n_times")
+    component = whole_number(component, "component", 0)
+    settings = Settings(model, alpha, beta, n_times, component, progress)
+    made = design(sets[0])
+    require_room_for_study(model, made, count)
+    seeds = spawn_seeds(seed, len(sets) * count)
+    outcomes = []
     for at, data in enumerate(sets):
-        made = design(data)
+        if at:
+            made = design(data)
         outcomes.append(Coupling(settings, made, seeds[at * count : (at + 1) * count]).run())
-    totals = {name: np.array([each.totals[name] for each in outcomes]) for name in outcomes[0][0]}
+    totals = {k: np.array([each.totals[k] for each in outcomes]) for k in outcomes[0].totals}
     stopping_times = np.concatenate(totals.pop("stopping_time"))
-    clouds = [(n, grid) for n, grids in made.families for grid in grids]
+    clouds = [(n, grid) for n, grids in made.groups for grid in grids]
     return Convergence(
         varied,
         n_particles=np.array([n for n, _ in clouds]),
@@ -222,7 +357,7 @@ def _fine_plan(
 
 
 def _with_true_measure(design: Design, data: Observations, exact: Any, reference: Any) -> Design:
-    largest = max(n for n, _ in design.families)
+    largest = max(n for n, _ in design.groups)
     if exact is None:
         size = _REFERENCE * largest if reference is None else reference
         return design._replace(reference=whole_number(size, "reference", largest + 1))

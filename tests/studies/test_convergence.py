@@ -53,7 +53,7 @@ def naive_study(data, n, seed, stride, alpha, beta):
     x, w, mass = naive(dy.reshape(-1, stride).sum(1), dw.reshape(-1, stride, n).sum(1))
     y, v, twin_mass = (each[::stride] for each in naive(dy, dw, exact(data)["mean"]))
     gaps, mean = (x - y) ** 2, (w * x).sum(1)
-    rate = 1 + n * (w**2 * (1 + x**2) + v**2 * (1 + y**2)).sum(1)
+    rate = 1 + n * ((w**2 + v**2) * (1 + x**2)).sum(1)
     a = np.r_[0, np.cumsum(rate[:-1])] * stride / steps
     totals = {
         "error": gaps.mean(1).max(),
