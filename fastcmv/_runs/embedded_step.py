@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic, overload
 
 from fastcmv._data.steps import DOUBLE, MAX_STEPS, steps_in
-from fastcmv._engine.run import Run
+from fastcmv._engine.run import LOG_LIKELIHOOD, VALUES, Run
 from fastcmv._engine.step import rewind, step as engine_step
 from fastcmv._kernels.rows import copy
 from fastcmv._measure.particles import copy_from_tiles
@@ -23,7 +23,9 @@ from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.procedures import WORD
 from fastcmv._numba.structs import Struct
 
-TIME, HEAD = 2, 3  # a state begins with the address of its run, its own address, and its time
+# A state begins with a head of three words: the address of its run, its own address, and its time.
+TIME = 2
+HEAD = 3
 
 
 class EmbeddedRun(Struct):
@@ -59,7 +61,7 @@ def _addresses(_: Any, state: Any) -> Any:
 def _embedded_run(state: Any) -> EmbeddedRun:
     embedded, here = _addresses(state)
     if here != state["_home"]:
-        raise ValueError("this is a copy of a state; pass the state itself as an argument")
+        raise ValueError("this is a copy of a state; pass the original, or start_many's array")
     return embedded
 
 
@@ -107,7 +109,11 @@ def step_to(embedded: EmbeddedRun) -> None:
     run.segments[1] = end > scope.now
     rewind(run)
 
-    embedded.broken = True  # unless the steps get to their end
+    # Unless the steps get to their end. A prange may swallow the error, so it shows in the row too.
+    embedded.broken = True
+    run.table[LOG_LIKELIHOOD, 0] = math.nan
+    for line in range(VALUES, len(run.table)):
+        run.table[line, 0] = math.nan
     scope.explains = False  # no Python stands between this and the user's own loop
     while run.row == 0:
         engine_step(run)

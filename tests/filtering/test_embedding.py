@@ -89,6 +89,27 @@ def test_samples_of_a_vector_state():
         compiled.step(state, 12.5, samples[0])
 
 
+def test_each_turn_of_a_prange_drives_a_state_of_its_own():
+    @numba.njit(parallel=True)
+    def drive_all(states, times, dy):
+        for i in numba.prange(len(states)):
+            state = states[i]
+            state.params.a = -1.0 - i
+            for k in range(len(dy)):
+                COMPILED.step(state, times[k + 1], dy[k])
+
+    states = np.asarray(COMPILED.start_many(300, range(5)))[1:]
+    gc.collect()
+    drive_all(states, TIMES, DY)
+    data = fc.Observations.from_increments(DY, TIMES)
+    for i, state in enumerate(states):
+        model = MODEL.with_params(a=-1.0 - i)
+        result = fc.run_filter(model, data, 300, seed=i + 1, record=RECORD, inputs={"u": 0.0})
+        assert (state.mean, states["ess"][i]) == (result.mean[-1], result.ess[-1])
+    with pytest.raises(ValueError, match="start_many"):
+        COMPILED.step(states.copy()[0], 9.0, 0.0)
+
+
 def test_restart_from_compiled_code_is_a_new_start():
     @numba.njit
     def episode(state, seed):
@@ -125,6 +146,7 @@ def test_a_failed_or_copied_state_cannot_be_stepped():
     state.params.a = np.inf
     with pytest.raises(fc.FilterError):
         COMPILED.step(state, 0.1, 0.0)
+    assert np.isnan(state.mean)
     with pytest.raises(ValueError, match="restart"):
         COMPILED.step(state, 0.2, 0.0)
 
