@@ -63,8 +63,10 @@ def forward(
 
 def standing_for(original: Any, choose: Any) -> Any:
     """An intrinsic that remembers what the user wrote, so that it gets the same checks."""
+    original = original_of(original)
+    choose.__name__ = getattr(original, "__name__", choose.__name__)  # for messages
     stand_in = intrinsic(choose)
-    stand_in.original = original_of(original)
+    stand_in.original = original
     return stand_in
 
 
@@ -90,7 +92,6 @@ def stand_in_for(original: Any, scalar: Any) -> Any:
             return forward(typing, scalar, kinds, [types.float64] * arity)
         return forward(typing, original, kinds)
 
-    stand_in.__name__ = original.__name__
     return standing_for(original, stand_in)
 
 
@@ -245,7 +246,6 @@ def product_for(original: Any) -> Any:
         converts = suits and set(items) != {types.float64}
         return forward(typing, _product_of_floats if converts else original, kinds)
 
-    product.__name__ = original.__name__
     return standing_for(original, product)
 
 
@@ -269,7 +269,6 @@ def _with_output(function: Any, inputs: int) -> Any:
     def choose(typing: Any, *kinds: Any) -> Any:
         return forward(typing, filling() if len(kinds) > inputs else function, kinds)
 
-    choose.__name__ = original_of(function).__name__
     return standing_for(function, choose)
 
 
