@@ -112,6 +112,20 @@ def gamma_functions() -> None:
     emit("STIRLING", formula, stirling, mp.sqrt, 0, 7.5**-2, 6)
 
 
+def normal_quantile() -> None:
+    def square(s: mp.mpf) -> mp.mpf:
+        return -mp.expm1(5 - (s + 4) ** 2)
+
+    def ratio(s: mp.mpf) -> mp.mpf:
+        return mp.sqrt(2 / square(s)) * mp.erfinv(mp.sqrt(square(s)))
+
+    def scale(s: mp.mpf) -> mp.mpf:
+        return (1 - square(s)) ** 0.25 / ratio(s)  # far tails are rare, and may be less exact
+
+    formula = "√2 erfinv x = x p(√(5 - log(1 - x²)) - 4)"
+    emit("NORMAL_QUANTILE", formula, ratio, scale, mp.sqrt(5) - 4, 2.36, 20)
+
+
 if __name__ == "__main__":
     print('"""Minimax polynomials, highest power first. Written by tools/fit_polynomials.py."""')
     exponentials()
@@ -119,3 +133,4 @@ if __name__ == "__main__":
     trigonometric()
     error_functions()
     gamma_functions()
+    normal_quantile()

@@ -11,7 +11,7 @@ from fastcmv._kernels.rows import copy, fill
 from fastcmv._kernels.weights import exponentiate
 from fastcmv._measure.particles import Particles, Worker, select_tile
 from fastcmv._numba.arrays import Floats, Floats1, Integers
-from fastcmv._numba.jit import inlined, kernel
+from fastcmv._numba.jit import inlined, kernel, viewing
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
@@ -56,8 +56,14 @@ def _exponentiate_tiles(part: int, parts: int, particles: Particles) -> None:
 @inlined
 def take_children(particles: Particles) -> None:
     """Replace the particles, once their log-weights have been turned into ends."""
-    parallel_for(_copy_parents, particles.threads, (particles,))
+    parallel_for(_copy_children, particles.threads, (particles,))
     parallel_for(_zero_log_weights, particles.threads, (particles,))
+    swap_in_children(particles)
+
+
+@inlined
+def swap_in_children(particles: Particles) -> None:
+    """Make the spare tiles the cloud, whose log-weights must now be zero."""
     particles.x, particles.spare = particles.spare, particles.x
     particles.attached, particles.spare_attached = particles.spare_attached, particles.attached
     particles.swapped = not particles.swapped
@@ -66,18 +72,30 @@ def take_children(particles: Particles) -> None:
 
 
 @kernel
-def _copy_parents(part: int, parts: int, particles: Particles) -> None:
+def _copy_children(part: int, parts: int, particles: Particles) -> None:
     """Fill the spare tiles with each child's parent."""
     worker = particles.workers[part]
     for tile in range(*chunk_range(part, parts, len(particles.x))):
         select_tile(worker, particles, tile)
-        parents = worker.noise.view(np.int64)[: worker.lanes]
-        if particles.ancestors.size:
-            parents = particles.ancestors[worker.first : worker.first + worker.lanes]
+        parents = parents_row(particles, worker)
         find_ancestors(particles.log_weights, worker.first, parents)
-        _gather(particles.spare[tile], particles.x, parents, worker)
-        if particles.attached.size:
-            _gather(particles.spare_attached[tile], particles.attached, parents, worker)
+        copy_parents(particles, worker, parents)
+
+
+@viewing
+def parents_row(particles: Particles, worker: Worker) -> Integers:
+    """Where to write the parents of a tile: among the ancestors, if those are kept."""
+    if particles.ancestors.size:
+        return particles.ancestors[worker.first : worker.first + worker.lanes]
+    return worker.noise.view(np.int64)[: worker.lanes]
+
+
+@inlined
+def copy_parents(particles: Particles, worker: Worker, parents: Integers) -> None:
+    """Fill the worker's spare tile with all that its children inherit."""
+    _gather(particles.spare[worker.tile], particles.x, parents, worker)
+    if particles.attached.size:
+        _gather(particles.spare_attached[worker.tile], particles.attached, parents, worker)
 
 
 @kernel
