@@ -41,7 +41,7 @@ class Initial:
         return self._cloud.log_weights
 
     def blocks(
-        self, n: int, key: int, params: Names, span: range | None = None
+        self, n: int, key: int, params: Names, span: range | None = None, *, qmc: bool = False
     ) -> Iterator[Floats]:
         """``n`` states, or those of them in ``span``, in blocks of shape (size,) or (size, d)."""
         span = span or range(n)
@@ -50,10 +50,11 @@ class Initial:
             return
         size = n if self._whole else BLOCK
         for first in range(span.start - span.start % size, span.stop, size):
-            rng = functools.partial(generator, key, first // size)
+            indexes = range(first, min(first + size, n))
+            rng = functools.partial(_generator, key, first // size, indexes, qmc)
             # In a budget of its own, since each block takes the place of the last.
             with Budget(Budget.current()), room_for(3.0 * size, f"n_particles = {n}"):
-                block = self._sampler(functools.cache(rng), min(size, n - first), params)
+                block = self._sampler(functools.cache(rng), len(indexes), params)
             if self._unproven:
                 self._require_repeat(block, self._sampler(functools.cache(rng), len(block), params))
             yield block[max(span.start - first, 0) : span.stop - first]
@@ -80,6 +81,14 @@ class Initial:
         for first in span[::BLOCK]:
             points = (np.arange(first, min(first + BLOCK, span.stop)) + offset) * (levels[-1] / n)
             yield cloud.x[order[np.searchsorted(levels[:-1], points, "right")]]
+
+
+def _generator(key: int, block: int, indexes: range, qmc: bool) -> "np.random.Generator":
+    if not qmc:
+        return generator(key, block)
+    from fastcmv._kernels.qmc.generator import LatticeGenerator  # only such runs load its kernels
+
+    return LatticeGenerator(key, block, indexes)
 
 
 def _is_distribution(given: Any) -> bool:
@@ -154,8 +163,10 @@ def _from_function(
         del arguments["p"]
     draw = functools.partial(function, **arguments)
     count = n if "n" in names or "rng" in names else 1  # else it gives a point
+    one_by_one = getattr(given["rng"], "one_by_one", None)
+    calls = one_by_one() if one_by_one else range(count)
     try:
-        draws = draw() if "n" in names else [draw() for _ in range(count)]
+        draws = draw() if "n" in names else [draw() for _ in calls]
     except Exception as error:
         raise raised_by("initial", error) from error
     states = _checked(draws, count)

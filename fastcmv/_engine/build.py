@@ -48,6 +48,10 @@ def build_run(
     _allow_shorter_steps(parts)
     _add_update(parts)
     accumulators = add_accumulators(parts)
+    if options.qmc:
+        from fastcmv._engine.qmc.plugin import add_qmc
+
+        add_qmc(parts, motion)
     for plugin in plugins:
         plugin(parts)
     _add_shorter_steps(parts)
@@ -77,7 +81,7 @@ def build_run(
         n_measured=bound.n_measured,
         sums_whole_state=bound.sums_whole_state,
         finishes_rows_apart=parts.finishes_rows_apart,
-        least_ess=options.ess_threshold * particles.whole,
+        least_ess=options.least_ess(parts.ess_threshold),
         memory=np.zeros(size_of(bound.remembered)),
         accumulators=accumulators,
         **{name: tasks for name in _TASK_LISTS if (tasks := getattr(parts, name))},
@@ -210,3 +214,5 @@ def _allocate(parts: RunParts, motion: Motion) -> None:
         previous=d * bound.model.names("after_step", "previous"),
         point=max(parts.point_size, terms.point_size),
     )
+    for worker in particles.workers if parts.quasi_normals else ():
+        worker.quasi_normals = parts.quasi_normals

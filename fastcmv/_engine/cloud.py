@@ -22,6 +22,8 @@ def draw_particles(
     into: Particles | None = None,
     span: range | None = None,
     admit: Callable[[Particles], None] | None = None,
+    *,
+    qmc: bool = False,
 ) -> Particles:
     """``n`` particles from the initial law, in new memory or in that of an earlier run.
 
@@ -29,7 +31,7 @@ def draw_particles(
     """
     span = span or range(n)
     count = span.stop - span.start
-    blocks = model.initial.blocks(n, key, by_name(model.params), span)
+    blocks = model.initial.blocks(n, key, by_name(model.params), span, qmc=qmc)
     first_block = next(blocks)
     shape = first_block.shape[1:]
     with room_for(0 if into else count * (math.prod(shape) + 1.0), f"n_particles = {n}"):

@@ -98,7 +98,7 @@ class Engine:
         lending = lender.bound if lender else None
         with Budget.current() as self.budget:
             self.particles = particles or draw_particles(
-                model, options.n_particles, key, admit=admit
+                model, options.n_particles, key, admit=admit, qmc=options.qmc
             )
             self.bound: BoundModel = BoundModel(
                 model, self.particles, data, options.record, lending, varying_params
@@ -129,7 +129,8 @@ class Engine:
     def restart(self, model: Model, seed: int) -> None:
         """Begin again from the initial law. ``model`` may differ in its values only."""
         self.seed = seed
-        draw_particles(model, self.particles.n, stream_key(seed, self._stream), self.particles)
+        key = stream_key(seed, self._stream)
+        draw_particles(model, self.particles.n, key, self.particles, qmc=self.options.qmc)
         self.set_params(model)
         self._reset()
 

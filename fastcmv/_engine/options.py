@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fastcmv._data.numbers import as_float
 from fastcmv._data.steps import longest_step
 from fastcmv._kernels.resampling import METHODS
@@ -12,6 +14,7 @@ from fastcmv._measure.term import Term
 from fastcmv._model import Model, checked_terms
 
 _METHODS = ("auto", "bootstrap", "guided")
+ESS_THRESHOLD = 0.5  # for independent particles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,11 +22,12 @@ class Options:
     n_particles: int
     dt: float | None
     resample: str | None
-    ess_threshold: float
+    ess_threshold: float | None  # None leaves it to the library
     record: Mapping[str, Term]
     scheme: str = "euler"
     jitter: float | bool | None = None  # None leaves it to the method
     method: str = "auto"
+    qmc: bool = False
 
     @classmethod
     def checked(
@@ -32,18 +36,19 @@ class Options:
         n_particles: Any,
         dt: Any = None,
         resample: Any = "systematic",
-        ess_threshold: Any = 0.5,
+        ess_threshold: Any = None,
         record: Any = None,
         scheme: Any = "euler",
         jitter: Any = None,
         method: Any = "auto",
+        qmc: Any = False,
     ) -> "Options":
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
         if resample is not None and resample not in tuple(METHODS):
             raise ValueError(f"resample must be one of {', '.join(METHODS)} or None: {resample!r}")
-        threshold = as_float(ess_threshold, "ess_threshold")
-        if not 0 <= threshold <= 1:
+        threshold = None if ess_threshold is None else as_float(ess_threshold, "ess_threshold")
+        if threshold is not None and not 0 <= threshold <= 1:
             raise ValueError(f"ess_threshold is a share of the particles, 0 to 1, not {threshold}")
         if dt is not None:
             dt = longest_step(dt, "path", model.discrete)
@@ -57,9 +62,15 @@ class Options:
                 raise ValueError(f"jitter must be True, or a bandwidth from 0 to 1, not {jitter}")
         if jitter and resample is None:
             raise ValueError("jitter follows resampling, so it needs a resample method")
+        if not isinstance(qmc, bool | np.bool_):
+            raise ValueError(f"qmc must be True or False, not {qmc!r}")
         n = whole_number(n_particles, "n_particles")
         record = checked_terms("record", record)
-        return cls(n, dt, resample, threshold, record, scheme, jitter, method)
+        return cls(n, dt, resample, threshold, record, scheme, jitter, method, qmc=bool(qmc))
+
+    def least_ess(self, default: float = ESS_THRESHOLD) -> float:
+        """The effective sample size below which to resample."""
+        return self.n_particles * (default if self.ess_threshold is None else self.ess_threshold)
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

@@ -15,7 +15,7 @@ from fastcmv._data.schedule import Schedule
 from fastcmv._engine.bound_model import BoundModel, Part
 from fastcmv._engine.coefficients import Coefficient
 from fastcmv._engine.noise import independent_normals
-from fastcmv._engine.options import Options
+from fastcmv._engine.options import ESS_THRESHOLD, Options
 from fastcmv._engine.run import Normals, Path, Task, TileTask
 from fastcmv._kernels.memory import room_for
 from fastcmv._numba.arrays import Floats
@@ -43,6 +43,8 @@ class RunParts:
     options: Options
     normals: Normals = independent_normals
     move: TileTask = field(init=False)
+    quasi_normals: Callable[..., None] | None = None  # as in `Worker`
+    ordering: "Ordering | None" = None  # with qmc
 
     # How the steps are fitted to the drift: see `stepping`.
     automatic_steps: bool = False  # a gap may get more steps than the schedule has
@@ -72,6 +74,7 @@ class RunParts:
     after_merge: list[Task] = field(default_factory=list)  # of the sums, before any is read
     at_row: list[Task] = field(default_factory=list)  # the row is recorded, and not yet resampled
     resample: Callable[[], None] | None = None
+    ess_threshold: float = ESS_THRESHOLD  # unless the options have one
     after_resampling: list[Callable[[], None]] = field(default_factory=list)
     after_step: list[Task] = field(default_factory=list)
     on_load: list[Callable[[Schedule], None]] = field(default_factory=list)  # in Python

@@ -44,6 +44,7 @@ class Purpose(enum.IntEnum):
     AFTER_STEP_RNG = 7
     JITTER = 8
     OWN_STEP = 9
+    ORDER = 10
 
 
 @inlined

@@ -5,6 +5,7 @@ a tile, and a particle's place in it is its *lane*.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Worker(Frame):
     weights: Floats1
     temporary: Floats1  # a row that holds nothing from one call to the next
     work: Floats1  # for the bits that normals are made from
+    # With qmc, what stands in for `draw_normals`: of a row, the worker, purpose, step and draw.
+    quasi_normals: Callable[[Floats1, "Worker", int, int, int], None] | None
 
 
 class Particles(Struct):

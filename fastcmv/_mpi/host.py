@@ -69,9 +69,13 @@ class RankHost(Host):
     def progress(self, wanted: Progress) -> Progress:
         return wanted if self._ranks.rank == 0 else False
 
-    def draw(self, model: Model, n: int, key: int, admit: Callable[[Particles], None]) -> Particles:
+    def draw(
+        self, model: Model, options: Options, key: int, admit: Callable[[Particles], None]
+    ) -> Particles:
         self._ranks.require_same(options=n, params=model.params, initial=_initial(model, n))
-        return draw_particles(model, n, key, span=self._span, admit=admit)
+        return draw_particles(
+            model, options.n_particles, key, span=self._span, admit=admit, qmc=options.qmc
+        )
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return RankEngine(self._ranks, self._edges, *arguments, **options)

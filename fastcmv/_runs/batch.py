@@ -57,7 +57,8 @@ class Batch(Struct):
             self.params[at] = flat_params(model)
         states = self._states[at]
         first = 0
-        for block in model.initial.blocks(len(states), key, by_name(model.params)):
+        qmc = self._engine.options.qmc
+        for block in model.initial.blocks(len(states), key, by_name(model.params), qmc=qmc):
             require_shape(block, self._engine.particles)
             states[first : first + len(block)] = block
             first += len(block)

@@ -49,24 +49,25 @@ class Filter:
         dt: float | None = None,
         seed: int | None = None,
         resample: str | None = "systematic",
-        ess_threshold: float = 0.5,
+        ess_threshold: float | None = None,
         record: Mapping[str, Term] | None = None,
         scheme: str = "euler",
         jitter: float | bool | None = None,
         method: str = "auto",
+        qmc: bool = False,
         progress: Progress = "auto",
         comm: Any = None,
     ) -> None:
         self._host = host_for(comm)
         with self._host.together():
             options = Options.checked(
-                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter, method
+                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter, method, qmc
             )
             self._begin(model, options, self._host.settle_seed(seed), progress)
             key = stream_key(self._seed, Stream.FILTER)
             admit = functools.partial(require_room_for_run, model, options, self._SNAPSHOTS)
             with Budget():
-                self._particles = self._host.draw(model, options.n_particles, key, admit)
+                self._particles = self._host.draw(model, options, key, admit)
 
     def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
         check_progress(progress)
@@ -281,11 +282,12 @@ def run_filter(
     dt: float | None = None,
     seed: int | None = None,
     resample: str | None = "systematic",
-    ess_threshold: float = 0.5,
+    ess_threshold: float | None = None,
     record: Mapping[str, Term] | None = None,
     scheme: str = "euler",
     jitter: float | bool | None = None,
     method: str = "auto",
+    qmc: bool = False,
     inputs: Any = None,
     progress: Progress = "auto",
     comm: Any = None,
@@ -298,13 +300,15 @@ def run_filter(
         seed: one seed gives the same bits on any number of threads. None draws one, which is then
             ``result.seed``.
         resample: "systematic", "stratified", "multinomial", "residual", or None for never.
-        ess_threshold: resample when the effective sample size falls below this share of N.
+        ess_threshold: resample when the effective sample size falls below this share of N. The
+            default is 0.5, and with ``qmc`` what suits the state's dimension.
         record: names to terms, whose values at each time go to ``result.records``.
         scheme: how a path is weighed: "euler", "picard", "trapezoid", "order1.5" or "order2".
         jitter: spread the copies that resampling makes. None leaves it to ``method``, and False
             forbids it. True, or a bandwidth from 0 to 1, jitters after every resampling.
         method: "bootstrap" is the papers' scheme, and "guided" steers every row's moves by its
             data. "auto" is the first, with guiding and jitter only where it would fail.
+        qmc: quasi-random particles, which in one to three dimensions are far more accurate.
         inputs: controls and covariates, which the model's functions read as ``c``.
         progress: "auto" shows a bar on long runs at a terminal or in a notebook.
         comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and
@@ -321,6 +325,7 @@ def run_filter(
         scheme=scheme,
         jitter=jitter,
         method=method,
+        qmc=qmc,
         progress=progress,
         comm=comm,
     )

@@ -26,7 +26,7 @@ def forecast_options(
     record = dict(options.record)
     if quantiles is not None:
         record["quantiles"] = fastcmv.Quantile(quantiles)
-    return Options.checked(model, options.n_particles, dt, None, record=record)
+    return Options.checked(model, options.n_particles, dt, None, record=record, qmc=options.qmc)
 
 
 def run_forecast(

@@ -37,8 +37,10 @@ class Host:
     def progress(self, wanted: Progress) -> Progress:
         return wanted
 
-    def draw(self, model: Model, n: int, key: int, admit: Callable[[Particles], None]) -> Particles:
-        return draw_particles(model, n, key, admit=admit)
+    def draw(
+        self, model: Model, options: Options, key: int, admit: Callable[[Particles], None]
+    ) -> Particles:
+        return draw_particles(model, options.n_particles, key, admit=admit, qmc=options.qmc)
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return Engine(*arguments, **options)

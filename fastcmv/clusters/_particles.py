@@ -119,7 +119,7 @@ class _Labellings:
         options = self._options
         self.filtered[i] = (weights * chances).sum()
         self.ess[i] = 1 / np.square(weights).sum()
-        if options.resample and self.ess[i] < options.ess_threshold * len(weights):
+        if options.resample and self.ess[i] < options.least_ess():
             ancestors = np.empty(len(weights), np.int64)
             METHODS[options.resample](weights, len(weights), self._key, i, 1)
             find_ancestors(weights, 0, ancestors)

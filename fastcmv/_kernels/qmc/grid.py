@@ -26,7 +26,7 @@ def hilbert_curve(axes: int, bits: int) -> Places:
     """
     index = np.arange(1 << (axes * bits), dtype=np.uint32)
     gray = index ^ (index >> 1)
-    coordinates = [
+    coordinates: list[Any] = [
         sum(((gray >> (bit * axes + axes - 1 - axis)) & 1) << bit for bit in range(bits))
         for axis in range(axes)
     ]
