@@ -171,6 +171,17 @@ def after_step_and_reset():
 
 
 @run
+def density_that_reads_m():
+    model = fc.Model(
+        diffusion=0.5,
+        log_density=lambda x, y, m: fc.logpdf.normal(y, x + m.mean, 1.0),
+        initial=0.0,
+        measure={"mean": fc.Mean()},
+    )
+    return fc.run_filter(model, samples(), N, dt=0.5, seed=2)
+
+
+@run
 def packs():
     model = fc.Model(
         drift=lambda x: np.roll(x, 1) - x,

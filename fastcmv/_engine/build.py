@@ -154,7 +154,7 @@ def _add_update(parts: RunParts) -> None:
     else:  # with a constant sensor, all the schemes agree with Euler's
         _add_euler_update(parts)
     parts.path.weighs = parts.path.sensor.rows > 0
-    if bound.has_holes and scheme in ("euler", "picard", "trapezoid"):  # the others refuse a hole
+    if bound.has_holes:
         from fastcmv._engine.holes import add_holes
 
         add_holes(parts)

@@ -52,11 +52,11 @@ class _Scheme(Struct):
     start: Floats3
     end: Floats3
     gained: Floats3
+    gap_order: float  # at most 1 beside a hole in Y, where the integrals are not known
     length: float  # of the gap
     seen: bool  # any of its channels
 
-    has_integrals: bool
-    areas: Floats2  # J, for each row of the schedule
+    areas: Floats2  # J, for each row of the schedule; NaN where it is not known
     prepare_second_order: Callable[[Run, float], None] | None
     add_second_order: Callable[[Worker, Floats2, Floats1], None] | None
 
@@ -130,7 +130,7 @@ def add_scheme(parts: RunParts, sensor: Bound) -> None:
     parts.update_weights = functools.partial(_close_gap, scheme)
     parts.carry_between_steps(channels, gained=scheme.order == 2)
     if scheme.order > 1:
-        parts.on_load.append(functools.partial(_load_areas, scheme, name))
+        parts.on_load.append(functools.partial(_load_areas, scheme, name, parts.bound.has_holes))
         if any(parts.bound.model.names(part, "x", "t") for part in ("drift", "diffusion")):
             parts.on_load.append(functools.partial(_require_substeps, particles.scope, name))
     if scheme.order == 2:
@@ -141,17 +141,16 @@ def _at_given_time(function: Bound, **others: Slot) -> Bound:
     return redirected(function, t=Slot("point", (), _TIME), **others)
 
 
-def _load_areas(scheme: _Scheme, name: str, schedule: Schedule) -> None:
+def _load_areas(scheme: _Scheme, name: str, has_holes: bool, schedule: Schedule) -> None:
     dz = schedule.integrals.dz if schedule.integrals else np.full_like(schedule.data, np.nan)
     lacking = (np.isnan(dz) & ~np.isnan(schedule.data)).any(axis=1)
-    if lacking.any():
+    if lacking.any() and not (has_holes and schedule.integrals):
         raise ValueError(
             f'scheme="{name}" needs the integrals of Y over the gap that ends at '
             f"t = {schedule.times[lacking][0]:.9g}; give a finer record, from that gap's "
             'start on, as observations.coarsen(k), or use scheme="trapezoid"'
         )
-    scheme.has_integrals = schedule.integrals is not None
-    scheme.areas = np.ascontiguousarray(np.nan_to_num(dz - schedule.data / 2))
+    scheme.areas = np.ascontiguousarray(dz - schedule.data / 2)
 
 
 def _require_substeps(scope: Scope, name: str, schedule: Schedule) -> None:
@@ -171,10 +170,14 @@ def _prepare(scheme: _Scheme, run: Run) -> None:
     scheme.prepare_noise(run)
     scheme.length = gap_length(run)
     scheme.seen = path.in_hole or any_number(path.increment)
-    if scheme.order <= 1 or not scheme.seen:
+    scheme.gap_order = min(scheme.order, 1.0) if path.in_hole else scheme.order
+    if scheme.gap_order <= 1 or not scheme.seen:
         return
-    if not scheme.has_integrals:  # the data was written in after the schedule was loaded
-        raise ModelError("this scheme needs the integrals of observations.coarsen(k)")
+    for channel in range(path.increment.size):
+        if math.isnan(path.increment[channel]):
+            scheme.areas[run.row, channel] = 0.0
+        elif math.isnan(scheme.areas[run.row, channel]):
+            raise ModelError("this scheme needs the integrals of observations.coarsen(k)")
     height = path.precision.shape[1]
     for block in range(len(path.precision)):  # what completing the square in δ leaves over
         areas = scheme.areas[run.row, block * height :]
@@ -202,7 +205,7 @@ def _gained_at_start(scheme: _Scheme, path: Path, worker: Worker) -> Floats:
 def _sense(scheme: _Scheme, worker: Worker, time: float, sensor: Floats, gained: Floats) -> None:
     worker.point[_TIME] = time
     scheme.sensor(worker, sensor)
-    if scheme.add_second_order:
+    if scheme.gap_order == 2 and scheme.add_second_order:
         scheme.add_second_order(worker, sensor, gained)
 
 
@@ -211,7 +214,7 @@ def _open_gap(scheme: _Scheme, run: Run, worker: Worker) -> None:
     """Before a gap's first move: keep the sensor there."""
     if run.opens_gap and scheme.seen:
         gained = _gained_at_start(scheme, run.path, worker)
-        if scheme.add_second_order:
+        if scheme.gap_order == 2:
             fill(gained, 0.0)
         start = _sensor_at_start(scheme, run.path, worker)
         _sense(scheme, worker, worker.scope.start, start, gained)
@@ -231,16 +234,16 @@ def _close_gap(scheme: _Scheme, run: Run, worker: Worker) -> None:
         row = start[channel, : worker.lanes]
         increment = known_increment(path, channel)
         if scheme.order:
-            area = scheme.areas[run.row, channel] if scheme.order > 1 else 0.0
+            area = scheme.areas[run.row, channel] if scheme.gap_order > 1 else 0.0
             _to_residuals(row, end[channel], increment, area, scheme.length)
         else:
             assign_residuals(row, increment, scheme.length, row)
     if path.in_hole and run.settle_owed:
         run.settle_owed(run, worker, start)
     add_log_weights(worker.log_weights, path, start)
-    if scheme.order > 1:
+    if scheme.gap_order > 1:
         add_log_weights(worker.log_weights, path, end)
-    if scheme.add_second_order:
+    if scheme.gap_order == 2:
         add_scaled(worker.log_weights, 1.0, _gained_at_start(scheme, path, worker))
 
 

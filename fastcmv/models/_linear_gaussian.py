@@ -7,6 +7,7 @@ import numpy as np
 
 from fastcmv._data.numbers import as_floats
 from fastcmv._data.observations import Observations
+from fastcmv._data.pieces import last_seen
 from fastcmv._errors import ModelError
 from fastcmv._measure.moments import Mean
 from fastcmv._model import Model
@@ -201,37 +202,52 @@ def _as_matrices(params: Mapping[str, Any]) -> dict[str, Floats]:
 def _kalman(params: Mapping[str, Any], observations: Observations) -> Exact:
     """The filter of the Euler chain (Kalman, 1960), for the parameters of a `LinearGaussian`.
 
-    Each step conditions the old state on the increment, and then moves it with the noise that this
-    reveals. The common noise of a missing channel stays hidden, and adds to the covariance.
+    Its state is X, and then each channel's change of Y since its last value. A row reveals the
+    latter exactly, for the channels that are seen.
     """
     given = _as_matrices(params)
-    a, abar, s1, s2, c, cbar, cov = (given[name] for name in _MATRICES)
-    mean = np.atleast_1d(given["m0"])
-    increments = observations.increments
-    if increments is None or observations.n_channels != len(c):
-        raise ValueError(f"observations must be a path of {len(c)} channel(s)")
-    rows = [(mean, np.diag(cov), 0.0)]
+    a, abar, s1, s2, c, cbar, p0 = (given[name] for name in _MATRICES)
+    k, d = c.shape
+    if observations.kind != "path" or observations.n_channels != k:
+        raise ValueError(f"observations must be a path of {k} channel(s)")
+    levels = observations.values.reshape(-1, k)
+    changes = observations.rows.reshape(-1, k)
+    if observations.form == "path":
+        changes = levels[1:] - last_seen(levels[0], levels[1:])[:-1]
+    of_state = np.pad(np.vstack([a, c]), ((0, 0), (0, k)))
+    of_mean = np.vstack([abar, cbar])
+    noise = np.block([[s1, s2], [np.zeros((k, s1.shape[1])), np.eye(k)]])
+    mean = np.pad(np.atleast_1d(given["m0"]), (0, k))
+    cov = np.pad(p0, (0, k))
+    elapsed = np.zeros(k)  # since each channel's last value
+    rows = [(mean[:d], np.diag(p0), 0.0)]
     log_mass = 0.0
     log_noise = 0.0
-    for dy, dt in zip(increments.reshape(-1, len(c)), np.diff(observations.times), strict=True):
-        seen = ~np.isnan(dy)
-        y = dy[seen]
-        h = c[seen]
-        common = s2[:, seen]
-        hidden = s2[:, ~seen]
-        innovation = y - (h + cbar[seen]) @ mean * dt
-        scale = np.eye(y.size) + h @ cov @ h.T * dt  # the innovation's covariance, over dt
-        solved = np.linalg.solve(scale, np.column_stack([innovation, h @ cov]))
-        log_determinant = np.linalg.slogdet(scale)[1]
-        log_mass += (y @ y - innovation @ solved[:, 0]) / (2 * dt) - log_determinant / 2
-        # The density of the increment as pure noise, which `log_mass` is relative to.
-        log_noise -= (y @ y / dt + y.size * np.log(2 * np.pi * dt)) / 2
-        flow = np.eye(mean.size) + (a - common @ h) * dt
-        shift = (abar - common @ cbar[seen]) @ mean * dt + common @ y
-        mean = flow @ (mean + cov @ h.T @ solved[:, 0]) + shift
-        cov = flow @ (cov - cov @ h.T @ solved[:, 1:] * dt) @ flow.T
-        cov += (s1 @ s1.T + hidden @ hidden.T) * dt
-        rows.append((mean, np.diag(cov), log_mass))
+    for change, level, dt in zip(changes, levels[1:], np.diff(observations.times), strict=True):
+        flow = np.eye(d + k) + of_state * dt
+        mean = flow @ mean + of_mean @ mean[:d] * dt
+        cov = flow @ cov @ flow.T + noise @ noise.T * dt
+        elapsed += dt
+
+        seen = np.flatnonzero(~np.isnan(change))
+        innovation = change[seen] - mean[d + seen]
+        scale = cov[np.ix_(d + seen, d + seen)]
+        gain = np.linalg.solve(scale, cov[d + seen]).T
+        mean = mean + gain @ innovation
+        cov = cov - gain @ cov[d + seen]
+        square = innovation @ np.linalg.solve(scale, innovation)
+        # `log_mass` is relative to the density of the data as pure noise.
+        as_noise = (
+            -np.sum(change[seen] ** 2 / elapsed[seen] + np.log(2 * np.pi * elapsed[seen])) / 2
+        )
+        log_mass -= (square + np.linalg.slogdet(2 * np.pi * scale)[1]) / 2 + as_noise
+        log_noise += as_noise
+
+        kept = np.r_[np.ones(d), np.isnan(level)]
+        mean *= kept
+        cov *= np.outer(kept, kept)
+        elapsed *= kept[d:]
+        rows.append((mean[:d], np.diag(cov)[:d], log_mass))
     means, variances, masses = map(np.array, zip(*rows, strict=True))
     shape = (-1, *given["m0"].shape)
     return Exact(

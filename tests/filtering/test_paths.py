@@ -55,7 +55,7 @@ def test_the_filter_of_the_euler_chain_given_the_increments(noise, common, subst
         fc.Observations.from_increments(DY, times),
         oracles.kalman_of_increments(DY, times, substeps, **params),
     )
-    dt = None if substeps == 1 else 0.5 / substeps
+    dt = np.inf if substeps == 1 else 0.5 / substeps
     runs = [fc.run_filter(model, data, 5000, dt=dt, seed=s, ess_threshold=0.9) for s in range(20)]
     assert_within_error([run.mean for run in runs], exact.mean)
     assert_within_error([run.var for run in runs], exact.var)
@@ -107,7 +107,9 @@ def test_a_nonlinear_model_against_the_grid_filter():
         m0=0.3,
     )
     data = fc.Observations.from_increments(dy, dt=0.15)
-    runs = [fc.run_filter(model, data, 20_000, seed=s, ess_threshold=0.9) for s in range(20)]
+    runs = [
+        fc.run_filter(model, data, 20_000, dt=np.inf, seed=s, ess_threshold=0.9) for s in range(20)
+    ]
     assert_within_error([(run.mean, run.var, run.log_mass) for run in runs], np.array(exact))
 
 
@@ -144,5 +146,7 @@ def test_a_long_record_keeps_its_likelihood():
 @pytest.mark.parametrize("diffusion", [0.6, lambda x: 0.6 + 0 * x], ids=["constant", "varying"])
 def test_one_step_has_the_variance_of_its_diffusion(diffusion):
     n, model = 10**6, fc.Model(drift=lambda x: -x, diffusion=diffusion, initial=1.0)
-    result = fc.run_filter(model, fc.Observations.from_increments([0.0], dt=0.25), n, seed=1)
+    result = fc.run_filter(
+        model, fc.Observations.from_increments([0.0], dt=0.25), n, dt=0.25, seed=1
+    )
     assert result.var[-1] == pytest.approx(0.6**2 * 0.25, rel=4 * (2 / n) ** 0.5)

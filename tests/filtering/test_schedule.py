@@ -49,7 +49,7 @@ def assert_same(a, b):
 
 def test_a_path():
     schedule, clock = planned(path([1, 3, nan, 4, 9], [0, 1, 1.5, 2, 4]), dt=0.75)
-    assert_array_equal(schedule.data[:, 0], [nan, 2, nan, nan, 5])
+    assert_array_equal(schedule.data[:, 0], [nan, 2, nan, 1, 5])
     assert_array_equal(schedule.levels[:, 0], [1, 3, nan, 4, 9])
     assert_array_equal(schedule.edges, [0, 1, 1.5, 2, 4])
     assert_array_equal(schedule.steps, [2, 1, 1, 3])

@@ -119,7 +119,7 @@ def test_pieces_give_the_same_bits_with_a_missing_gap():
     rest = live.update(fc.Observations.from_path(y[4:], times[4:]).coarsen(4))
     assert_array_equal(rest.mean, whole.mean[2:])
     assert_array_equal(rest.log_mass, whole.log_mass[2:])
-    assert rest.log_mass[0] == rest.log_mass[-1]
+    assert rest.log_mass[0] == rest.log_mass[1] != rest.log_mass[2]
 
 
 FINE = fc.Observations.from_increments(np.zeros((4, 2)), dt=0.1)

@@ -23,7 +23,9 @@ DATA = fc.Observations.from_increments(DY, dt=DT)
 
 
 def assert_filters_exactly(model, data, exact, **options):
-    runs = [fc.run_filter(model, data, 20_000, seed=seed, **options) for seed in range(20)]
+    runs = [
+        fc.run_filter(model, data, 20_000, dt=np.inf, seed=seed, **options) for seed in range(20)
+    ]
     for name in exact._fields:
         assert_within_error([getattr(run, name) for run in runs], getattr(exact, name))
     return runs[0]
@@ -68,6 +70,14 @@ def test_the_filter_matches_the_closed_form(method):
 def test_three_dimensions_with_full_matrices_and_missing_channels(method):
     model, data = full_matrices()
     assert_filters_exactly(model, data, model.exact(data), resample=method, ess_threshold=0.9)
+
+
+def test_the_change_of_y_across_a_hole():
+    model, data = full_matrices()
+    y = data.values.copy()
+    y[[1, 3, 4], 0] = y[[4, 5, 6], 1] = np.nan
+    data = fc.Observations.from_path(y, data.times)
+    assert_filters_exactly(model, data, model.exact(data), ess_threshold=0.9)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_unstable_steps_are_passed_over():
     stiff = MODEL.with_params(a=-30.0, c=0.0)
     data = fc.Observations.from_increments(np.zeros(150), dt=0.5)
     with pytest.raises(fc.FilterError):
-        fc.run_filter(stiff, data, 10)
+        fc.run_filter(stiff, data, 10, dt=np.inf)
     advice = fc.studies.advise(stiff, data, 0.005, of=lambda r: r.var[-1], repeats=8, seed=3)
     euler = 0.8**2 / (60 - 900 * advice.dt)  # the stationary variance
     assert abs(euler - 0.8**2 / 60) < 0.005
