@@ -72,10 +72,9 @@ class RankHost(Host):
     def draw(
         self, model: Model, options: Options, key: int, admit: Callable[[Particles], None]
     ) -> Particles:
+        n = options.n_particles
         self._ranks.require_same(options=n, params=model.params, initial=_initial(model, n))
-        return draw_particles(
-            model, options.n_particles, key, span=self._span, admit=admit, qmc=options.qmc
-        )
+        return draw_particles(model, n, key, span=self._span, admit=admit, qmc=options.qmc)
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return RankEngine(self._ranks, self._edges, *arguments, **options)
