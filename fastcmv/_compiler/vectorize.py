@@ -35,6 +35,7 @@ from fastcmv._compiler.stand_ins import (
     absolute,
     integer,
     is_special,
+    original_of,
     power_with,
     product_for,
     real,
@@ -125,6 +126,11 @@ def swap_constructor(state: Any, block: Any, assignment: Any) -> None:
     value = assignment.value
     if value.op == "call" and len(value.args) == 1:
         callee = definition_of(state.func_ir, value.func)
+        text = constant_of(state.func_ir, value.args[0])
+        calls_float = isinstance(callee, ir.Global) and original_of(callee.value) is float
+        if calls_float and isinstance(text, str) and text in ("inf", "-inf"):
+            number = ir.Const(float(text), value.loc)  # Numba would parse the text each time
+            value.args = [assign_before(block, assignment, number)]
         for original, stand_in in ((tuple, _tuple), (int, integer), (float, real)):
             if isinstance(callee, ir.Global) and callee.value is original:
                 call_in_place_of(block, assignment, stand_in, list(value.args))

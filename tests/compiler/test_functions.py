@@ -156,7 +156,7 @@ def lorenz_96(x, out):
         ((8,), lorenz_96),
         ((), lambda x, p: p.b[0] * math.sqrt(x) + p.b[1] * math.log(x) / (1 + math.exp(-x))),
         ((), lambda x, t: math.floor(x) + (int(x) + 1) % 3 + int(x) ** 2 + math.pow(x, t)),
-        ((), lambda x: sometimes_assigned(x) + declared(x)),
+        ((), lambda x: sometimes_assigned(x) + min(declared(x), float("inf"))),
     ],
 )
 def test_typical_functions_vectorise(shape, f):

@@ -239,6 +239,7 @@ AS_IN_PYTHON = {
     "product of flags": (lambda x: (FLAGS @ (x > 0)) * 1.0, np.ones(2)),
     "floats divide as NumPy's": (lambda x: min(2.0, 1 / x), np.float64(0.0)),
     "narrow times wide": (lambda x: float(x > 0) + UNSIGNED[0] * WIDE[0], 1.0),
+    "unused lanes of a pack hold zeros": (lambda x: x + math.log(x[1]), TABLE),
     "try": (catches, 1.0),
     "overlapping output": (overlapping_output, TABLE),
     "overlapping shared views": (differences, ONES),
