@@ -17,6 +17,8 @@ from fastcmv._errors import ModelError
 from fastcmv._kernels.maths import bits, clamp, where
 from fastcmv._kernels.maths.exponential import exp_weight
 from fastcmv._kernels.order.quantiles import quantiles
+from fastcmv._kernels.order.sorting import insertion_sort
+from fastcmv._kernels.order.workspace import Positions
 from fastcmv._kernels.rows import add_scaled, fill
 from fastcmv._measure.columns import (
     Columns,
@@ -32,9 +34,13 @@ from fastcmv._measure.grid import (
     SPARE,
     BinGrid,
     bin_cloud,
+    cover,
+    draw_sample,
     find_bulk,
     interpolate,
     locate,
+    longest_row,
+    masses_of,
     new_grid,
 )
 from fastcmv._measure.order import OrderWorkspace, shared_workspace
@@ -50,6 +56,13 @@ from fastcmv._numba.threads import chunk_range, parallel_for
 NARROWEST = 1e-150
 WIDEST = 1e150
 _NORMAL_IQR = 1.349  # in standard deviations
+
+# The width of a mode is read from the distances between neighbours in a sample.
+_MODE_SAMPLE = 128  # particles: more would tell more modes apart, but sort slower
+_MODE_SPAN = 4  # a distance is to the fourth neighbour, which is less noisy than to the first
+_FEWEST_DISTINCT = 32  # values in the sample; with fewer, the cloud is atoms and has no such width
+_NORMAL_DENSITY = 0.3  # about the median density of a standard normal at its own points
+_MOST_WIDTHS = 2.0  # bounds the rule's scale; a lower bound would catch single modes by chance
 
 NODES_PER_BANDWIDTH = 8  # twice as many would quarter the binning error, and double the stencil
 _REACH = 8 * NODES_PER_BANDWIDTH  # of the stencil, in nodes: the kernel has fallen to 1e-14 there
@@ -74,13 +87,17 @@ class RulePass(Pass):
     work: OrderWorkspace
     levels: Floats1
     quartiles: Floats1
+    sample: Floats2  # one row
+    distances: Floats1  # working memory
+    order: Positions  # working memory
     bandwidth: Bandwidth
 
 
 @kernel(sums=True)
 def sums_about(values: Floats, weights: Floats, centre: float) -> tuple[float, float]:
     """Σ w (value - centre) and Σ w (value - centre)²."""
-    first = second = 0.0
+    first = 0.0
+    second = 0.0
     for i in range(values.size):
         weighted = weights[i] * (values[i] - centre)
         first += weighted
@@ -88,13 +105,44 @@ def sums_about(values: Floats, weights: Floats, centre: float) -> tuple[float, f
     return first, second
 
 
-@inlined
+@kernel
+def _mode_width(task: RulePass) -> float:
+    """The standard deviation of a typical mode, from the sample, which is overwritten.
+
+    Gaps between modes are all of the sd or the IQR, but hardly move the median distance between
+    neighbours. That distance gives the modes' widths added up, if they are taken as normal.
+    """
+    values = task.sample[0]
+    insertion_sort(values, task.order)
+    count = 1
+    for k in range(1, values.size):
+        if values[k] > values[count - 1]:
+            values[count] = values[k]
+            count += 1
+    if count < _FEWEST_DISTINCT:
+        return math.inf
+    distances = task.distances[: count - _MODE_SPAN]
+    for k in range(distances.size):
+        distances[k] = values[k + _MODE_SPAN] - values[k]
+    insertion_sort(distances, task.order)
+    all_widths = _NORMAL_DENSITY * distances[distances.size // 2] * count / _MODE_SPAN
+    modes = 0
+    run = 0  # of values with no wide gap between them; a short one is only strays in a tail
+    for k in range(count):
+        run = run + 1 if k and values[k] - values[k - 1] <= all_widths else 1
+        if run == _MODE_SPAN + 1:
+            modes += 1
+    return all_widths / max(modes, 1)
+
+
+@kernel
 def set_bandwidth(task: RulePass, first: float, second: float) -> None:
-    """Write the bandwidth, from the task's quartiles and two moments about the median."""
+    """Write the bandwidth, from the quartiles, the sample and two moments about the median."""
     found = task.quartiles
     scale = math.sqrt(max(second - first * first, 0.0)) if second < math.inf else math.inf
     if found[2] > found[0]:
         scale = min(scale, (found[2] - found[0]) / _NORMAL_IQR)
+    scale = min(scale, _MOST_WIDTHS * _mode_width(task))
     task.bandwidth.value = min(max(0.9 * scale * task.particles.ess**-0.2, NARROWEST), WIDEST)
 
 
@@ -112,11 +160,12 @@ def _run_silverman(task: RulePass) -> None:
         particles.threads,
     )
     first, second = sums_about(values, task.weights.values, found[1])
+    draw_sample(task.given.values, task.sample)
     set_bandwidth(task, first, second)
 
 
 def silverman_bandwidth(planner: TermPlanner, given: Columns) -> Bandwidth:
-    """0.9 min(sd, IQR / 1.349) ESS^(-1/5), at every step. An IQR of zero is left out."""
+    """0.9 min(sd, IQR / 1.349, two mode widths) ESS^(-1/5). An IQR of zero is left out."""
 
     def make() -> Bandwidth:
         return planner.schedule(
@@ -127,6 +176,9 @@ def silverman_bandwidth(planner: TermPlanner, given: Columns) -> Bandwidth:
             work=shared_workspace(planner, planner.particles.n),
             levels=np.array([0.25, 0.5, 0.75]),
             quartiles=np.zeros(3),
+            sample=np.zeros((1, _MODE_SAMPLE)),
+            distances=np.zeros(_MODE_SAMPLE),
+            order=np.zeros(_MODE_SAMPLE, np.uint32),
             bandwidth=Bandwidth(),
         ).bandwidth
 
@@ -141,7 +193,7 @@ def smooth_grid(grid: BinGrid, fields: Floats2) -> None:
     """
     for channel in range(len(fields)):
         field = fields[channel, : grid.nodes]
-        masses = grid.blocks[0, channel]
+        masses = masses_of(grid, channel)
         fill(field, 0.0)
         for lag in range(-_REACH, _REACH + 1):
             start = max(lag, 0)
@@ -163,7 +215,7 @@ def _entry(keys: Floats1, node: float) -> int:
 @inlined
 def _corner(grid: BinGrid, particle: int, corner: int) -> tuple[float, float]:
     """The lattice node below a particle (``corner`` 0) or above it (1), and its share of it."""
-    place = (grid.points.values[0, particle] - grid.low[0]) / grid.spacing[0]
+    place = (grid.outliers.places[0, particle] - grid.low[0]) / grid.spacing[0]
     place = clamp(place, -_FURTHEST, _FURTHEST)
     node = np.floor(place)
     return node + corner, place - node if corner else 1 - (place - node)
@@ -191,16 +243,16 @@ def _smooth_table(
                     sums[at, channel] += factor * masses[other, channel]
             if 0 <= node < grid.nodes:
                 for channel in range(len(fields)):
-                    sums[at, channel] += factor * grid.blocks[0, channel, int(node)]
+                    sums[at, channel] += factor * masses_of(grid, channel)[int(node)]
                     fields[channel, int(node)] += factor * masses[at, channel]
 
 
 @kernel(allocates=True)
 def smooth_outliers(grid: BinGrid, factors: Floats2, fields: Floats2, out: Floats) -> None:
-    """Add the outliers' part to ``fields``, and give each outlier its own sums in a row of out."""
+    """Add the outliers' part to ``fields``, and write this process's outliers' sums to out."""
     size = 16
     channels = len(fields)
-    outliers = grid.outliers[: grid.n_outliers]
+    outliers = grid.outliers.listed
     while size < 4 * outliers.size:  # two nodes for each, in a table at most half full
         size *= 2
     keys = np.empty(size)
@@ -212,17 +264,17 @@ def smooth_outliers(grid: BinGrid, factors: Floats2, fields: Floats2, out: Float
         for corner in range(2):
             node, part = _corner(grid, particle, corner)
             at = _entry(keys, node)
-            mass = part * grid.weights.values[particle]
+            mass = part * grid.outliers.weights[particle]
             if keys[at] != node:
                 keys[at] = node
                 fill(masses[at], 0.0)
             for channel in range(channels):
                 masses[at, channel] += mass * (factors[channel - 1, particle] if channel else 1.0)
     _smooth_table(grid, keys, masses, sums, fields)
-    for i in range(outliers.size):
+    for i in range(len(out)):
         fill(out[i], 0.0)
         for corner in range(2):
-            node, part = _corner(grid, outliers[i], corner)
+            node, part = _corner(grid, outliers[grid.outliers.first_own + i], corner)
             add_scaled(out[i], part, sums[_entry(keys, node)])
 
 
@@ -235,7 +287,6 @@ class RegressionPass(Pass):
     row: int  # the first of `particles.local`
     grid: BinGrid
     fields: Floats2  # at the nodes: Σ w K, and then Σ w K f
-    outlying: Floats2  # the same, a row for each outlier
 
 
 @inlined
@@ -263,40 +314,49 @@ def _read_tiles(part: int, parts: int, task: RegressionPass) -> None:
                 out[lane] = _ratio(out[lane], weights[lane], own[lane])
 
 
-@inlined
-def centre_grid(task: RegressionPass, low: float, high: float) -> None:
-    """Space the nodes by the bandwidth, and centre them on the bulk from ``low`` to ``high``."""
+@kernel
+def centre_grid(task: RegressionPass) -> None:
+    """Space the nodes by the bandwidth, and centre them on the bulk of the grid's sample."""
     grid = task.grid
-    grid.spacing[0] = task.bandwidth.value / NODES_PER_BANDWIDTH
-    grid.low[0] = low / 2 + high / 2 - grid.side // 2 * grid.spacing[0]
-    grid.high[0] = grid.low[0] + (grid.side - 1) * grid.spacing[0]
+    axis = np.int64(0)
+    side = grid.sides[axis]
+    spacing = task.bandwidth.value / NODES_PER_BANDWIDTH
+    low, high = find_bulk(grid, axis)
+    low = low / 2 + high / 2 - side // 2 * spacing
+    cover(grid, axis, low, low + (side - 1) * spacing, side)
+    grid.spacing[axis] = spacing  # without the rounding of a difference
+
+
+@kernel(allocates=True)
+def write_values(task: RegressionPass, factors: Floats2) -> None:
+    """Smooth the binned cloud, and write every particle's value into ``local``.
+
+    ``factors`` is f, with the same columns as the grid's outliers.
+    """
+    particles = task.particles
+    grid = task.grid
+    f = task.f.values
+    smooth_grid(grid, task.fields)
+    if not grid.outliers.listed.size:
+        parallel_for(_read_tiles, particles.threads, (task,))
+        return
+    sums = np.empty((grid.n_own_outliers, grid.channels))
+    smooth_outliers(grid, factors, task.fields, sums)
+    parallel_for(_read_tiles, particles.threads, (task,))
+    for k in range(len(sums)):
+        particle = grid.own_outliers[k]
+        tile, lane = divmod(particle, particles.x.shape[2])
+        for i in range(len(f)):
+            value = _ratio(sums[k, i + 1], sums[k, 0], f[i, particle])
+            particles.local[tile, task.row + i, lane] = value
 
 
 @kernel
 def _run_binned(task: RegressionPass) -> None:
-    grid = task.grid
-    low, high = find_bulk(grid, grid.low.size - 1)
-    centre_grid(task, low, high)
-    bin_cloud(grid, task.f.values)
-    smooth_grid(grid, task.fields)
-    if grid.n_outliers:
-        smooth_outliers(grid, task.f.values, task.fields, task.outlying)
-    read_fields(task)
-
-
-@inlined
-def read_fields(task: RegressionPass) -> None:
-    """Write every particle's value into ``local``: the bulk's first, and then the outliers'."""
-    particles = task.particles
-    grid = task.grid
-    f = task.f.values
-    sums = task.outlying
-    parallel_for(_read_tiles, particles.threads, (task,))
-    for k in range(grid.n_outliers):
-        tile, lane = divmod(grid.outliers[k], particles.x.shape[2])
-        for i in range(len(f)):
-            value = _ratio(sums[k, i + 1], sums[k, 0], f[i, grid.outliers[k]])
-            particles.local[tile, task.row + i, lane] = value
+    draw_sample(task.given.values, task.grid.sample)
+    centre_grid(task)
+    bin_cloud(task.grid, task.f.values)
+    write_values(task, task.f.values)
 
 
 @kernel
@@ -322,7 +382,8 @@ def _regress(task: RegressionPass, f: Floats, here: float, nearest: float) -> fl
     given = task.given.values[0]
     weights = task.weights.values
     density = 1 / task.bandwidth.value
-    total = weight = 0.0
+    total = 0.0
+    weight = 0.0
     for j in range(given.size):
         part = weights[j] * _gaussian(abs(given[j] - here), nearest, density)
         weight += part
@@ -353,8 +414,8 @@ class ConditionalMean(Term):
     """E[f | given] at this particle's own value of ``given``: Σ w K f / Σ w K.
 
     K is a Gaussian in ``given`` whose standard deviation is ``bandwidth``. By default that is
-    0.9 min(sd, IQR / 1.349) ESS^(-1/5) of the cloud at each step. ``given`` returns one number, and
-    ``f`` may return a tuple. None stands for x.
+    0.9 min(sd, IQR / 1.349) ESS^(-1/5) of the cloud at each step, or less if its modes lie far
+    apart. ``given`` returns one number, and ``f`` may return a tuple. None stands for x.
     """
 
     per_particle = True
@@ -391,6 +452,6 @@ class ConditionalMean(Term):
             # More nodes leave fewer outliers, but every node is smoothed at every step.
             nodes = 1024 if n < 20_000 else 4096
             task.grid = new_grid(planner, given, nodes, 1 + slot.size)
-            task.fields = planner.zeros(*task.grid.blocks.shape[1:])
-            task.outlying = planner.zeros(planner.particles.n, 1 + slot.size)
+            task.grid.sides[0] = nodes
+            task.fields = planner.zeros(1 + slot.size, longest_row(nodes))
         return slot

@@ -1,254 +1,363 @@
-"""The term that sums a kernel of x - other: exactly for few particles, else on a grid."""
+"""The term that sums a kernel of x - other, and its choice of a method at each step.
+
+Few particles are summed exactly (`pairs`). Otherwise the bulk of the cloud is convolved on a grid
+(`mesh`), and every pair with an outlier in it goes through a tree (`tree`). The grid's error is
+estimated, and the grid is moved, refined or given up until that is small. Every step starts afresh,
+so the result depends on the cloud alone.
+"""
 
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastcmv._compiler.frame import Slot
 from fastcmv._errors import ModelError
 from fastcmv._kernels.rows import copy, fill
-from fastcmv._measure.columns import (
-    Columns,
-    Weights,
-    evaluate,
-    flat_columns,
-    flat_weights,
-    share_scope,
-)
-from fastcmv._measure.fourier import convolve, fill_twiddles, transform
+from fastcmv._measure.columns import Columns, Weights, evaluate, flat_columns, flat_weights
 from fastcmv._measure.grid import (
+    LEAST_WIDTH,
     MOST_EXACT,
     BinGrid,
     bin_cloud,
     cover,
+    draw_sample,
     find_bulk,
+    full_range,
     interpolate,
     locate,
-    new_grid,
 )
-from fastcmv._measure.pairs import (
-    TILE,
-    Lags,
-    Tree,
-    add_point,
-    bends_within,
-    evaluate_lags,
-    new_lags,
-    new_tree,
-    sum_across,
+from fastcmv._measure.mesh import (
+    Binning,
+    Mesh,
+    binning_fields,
+    new_mesh,
+    padded,
+    transform_masses,
 )
+from fastcmv._measure.pairs import Lags, add_pairs, new_lags
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
-from fastcmv._measure.term import Pass, Term
-from fastcmv._numba.arrays import Floats, Floats2, Floats3
-from fastcmv._numba.jit import inlined, kernel
+from fastcmv._measure.term import Pass, Term, unfused_kernel
+from fastcmv._measure.tree import Tree, new_tree
+from fastcmv._numba.arrays import Floats1
 from fastcmv._numba.threads import chunk_range, parallel_for
 
+# Estimated rms errors, relative to the term. The promise is 1%, and the estimate errs high.
+_TOLERANCE = 5e-3
+_AIM = 1.5e-3  # of a new grid, on each axis: low enough that it seldom fails in its turn
 
-class Binning(Pass):
-    """What the kernels on one grid share. Padding keeps the convolution from wrapping round."""
+_MOST_GRIDS = 6  # tried in one step, before the tree takes every particle
+_MOST_REFINEMENT = 32.0  # at once: the error of a grid that misses k says little of what k needs
+_MOST_COARSENING = 1024.0
+_LEAST_SIDE = 8  # fewer nodes would try k at too few lags
+_MOST_SIZE = 2**22  # of a signal, at 16 bytes an entry: 1024 x 1024 nodes, or 2 million in 1-D
+_SIZE_PER_PARTICLE = 16  # entries of a signal; with many more, the tree is usually the faster
 
-    grid: BinGrid
-    padded_side: int
-    spectrum: Floats2  # of the masses
-    twiddles: Floats2
+# Rough costs, in evaluations of k. They choose between methods, and never affect the tolerance.
+_ENTRY_COST = 40.0  # of an entry of a signal
+_TREE_COSTS = (300.0, 3000.0)  # of a point in the tree, in 1-D and 2-D, unless k is rough far out
 
 
 class ConvolutionPass(Pass):
     probe: Callable[["ConvolutionPass", Particles], None]
     points: Columns
     weights: Weights
-    lags: Lags
+    lags: list[Lags]  # by thread
     row: int  # the first of `particles.local`
-    binning: Binning
-    may_refuse: bool  # a grid that is too coarse for k, since the user did not choose it
+    # The rest is set only if the cloud is binned.
+    mesh: Mesh
     tree: Tree
-    signals: Floats3  # one for each result of k
-    fields: Floats2  # the term at the nodes
+    adapts: bool  # False if the user chose the grid
+    wanted: Floats1  # by axis, the spacing that k seems to need
 
 
-def new_binning(planner: TermPlanner, points: Columns, bins: int) -> Binning:
-    padded_side = 2 ** (2 * bins - 1).bit_length()
-    size = padded_side ** len(points.values)
-    return planner.schedule(
-        Binning,
-        _run_binning,
-        padded_side=padded_side,
-        spectrum=planner.zeros(2, size),
-        grid=new_grid(planner, points, bins, 1),
-        twiddles=fill_twiddles(planner.zeros(2, size)),
-    )
+@unfused_kernel
+def share_scopes(task: ConvolutionPass) -> None:
+    """Let each thread's frame read the run's scope, and report a failure as its worker does."""
+    for part in range(len(task.lags)):
+        task.lags[part].scope = task.particles.scope
+        task.lags[part].failure = task.particles.workers[part].failure
 
 
-@kernel
-def _run_binning(task: Binning) -> None:
-    grid = task.grid
-    for axis in range(grid.low.size):
-        low, high = find_bulk(grid, axis)
-        cover(grid, axis, low, high)
-    bin_cloud(grid, grid.points.values[:0])
-    transform_masses(task)
-
-
-@inlined
-def transform_masses(task: Binning) -> None:
-    grid = task.grid
-    side = task.grid.side
-    for i in range(2):
-        fill(task.spectrum[i], 0.0)
-    for line in range(grid.nodes // side):
-        start = line * task.padded_side
-        copy(task.spectrum[0, start : start + side], grid.blocks[0, 0, line * side :])
-    transform(task.spectrum, task.twiddles)
-
-
-@kernel
-def _tabulate(task: ConvolutionPass) -> None:
-    """k at every lag between nodes. Padded lines, laid end to end, convolve as one signal."""
-    grid = task.binning.grid
-    lags = task.lags
-    signals = task.signals
-    lines = grid.nodes // grid.side
-    wrap = signals.shape[2] - 1
-    for i in range(len(signals)):
-        fill(signals[i, 0], 0.0)
-        fill(signals[i, 1], 0.0)
-    for line in range(1 - lines, lines):
-        for first in range(1 - grid.side, grid.side, TILE):
-            count = min(TILE, grid.side - first)
-            fill(lags.local[-1, :count], line * grid.spacing[-1])
-            for lane in range(count):
-                lags.local[0, lane] = (first + lane) * grid.spacing[0]
-            evaluate_lags(lags, count)
-            start = first + line * task.binning.padded_side
-            for i in range(len(signals)):
-                for lane in range(count):
-                    signals[i, 0, (start + lane) & wrap] = lags.results[i, lane]
-
-
-@kernel
-def sum_outliers(task: ConvolutionPass, grid: BinGrid, everyone: bool) -> int:
-    """Every pair with an outlier in it. The nodes stand for the bulk, and come first."""
-    tree = task.tree
-    tree.used = 0
-    for node in range(grid.nodes):
-        tree.names[add_point(tree, 0.0 if everyone else grid.blocks[0, 0, node])] = node
-        for axis in range(grid.low.size):
-            steps = node // grid.side if axis else node % grid.side
-            tree.places[axis, node] = grid.low[axis] + steps * grid.spacing[axis]
-    count = grid.weights.values.size if everyone else grid.n_outliers
-    for k in range(count):
-        particle = k if everyone else grid.outliers[k]
-        point = add_point(tree, grid.weights.values[particle])
-        tree.names[point] = particle
-        for axis in range(grid.low.size):
-            tree.places[axis, point] = grid.points.values[axis, particle]
-    sum_across(tree, grid.nodes)
-    for point in range(grid.nodes):
-        for i in range(len(task.fields)):
-            task.fields[i, tree.names[point]] += tree.sums[point, i]
-    return count
-
-
-@kernel
-def _read_tiles(part: int, parts: int, task: ConvolutionPass) -> None:
-    particles = task.particles
-    worker = task.particles.workers[part]
-    grid = task.binning.grid
-    for tile in range(*chunk_range(part, parts, len(particles.x))):
-        select_tile(worker, particles, tile)
-        locate(grid, worker)
-        for i in range(len(task.fields)):
-            interpolate(grid, worker, task.fields[i], worker.local[task.row + i])
-
-
-@inlined
-def read_fields(task: ConvolutionPass) -> None:
-    parallel_for(_read_tiles, task.particles.threads, (task,))
-
-
-@inlined
-def convolve_bulk(task: ConvolutionPass) -> bool:
-    """Fill the fields, and say whether the grid is so coarse that everyone is an outlier."""
-    binning = task.binning
-    grid = task.binning.grid
-    share_scope(task.lags, task.particles)
-    _tabulate(task)
-    for i in range(len(task.fields)):
-        convolve(task.signals[i], binning.spectrum, binning.twiddles)
-        for line in range(grid.nodes // grid.side):
-            field = task.fields[i, line * grid.side : (line + 1) * grid.side]
-            copy(field, task.signals[i, 0, line * binning.padded_side :])
-    return task.may_refuse and bends_within(task.lags, grid.spacing, grid.side)
-
-
-@kernel
-def run_binned(task: ConvolutionPass) -> None:
-    particles = task.particles
-    grid = task.binning.grid
-    tree = task.tree
-    everyone = convolve_bulk(task)
-    outliers = sum_outliers(task, grid, everyone) if everyone or grid.n_outliers else 0
-    read_fields(task)
-    for point in range(grid.nodes, grid.nodes + outliers):
-        tile, lane = divmod(tree.names[point], particles.x.shape[2])
-        for i in range(len(task.fields)):
-            particles.local[tile, task.row + i, lane] = tree.sums[point, i]
-
-
-@kernel(sums=True)
-def _dot(weights: Floats, values: Floats) -> float:
-    total = 0.0
-    for i in range(weights.size):
-        total += weights[i] * values[i]
-    return total
-
-
-@kernel
+@unfused_kernel
 def _probe(task: ConvolutionPass, others: Particles) -> None:
-    """The exact sum, in O(N) for each of the others."""
+    """Write the exact sum into the others' ``local``, in O(N) for each."""
     worker = task.particles.workers[0]
-    lags = task.lags
-    points = task.points.values
-    share_scope(lags, task.particles)
+    lags = task.lags[0]
+    everyone = (np.int64(0), task.particles.n)
+    share_scopes(task)
     for tile in range(len(others.x)):
         select_tile(worker, others, tile)
-        rows = evaluate(task.points, worker)
+        places = evaluate(task.points, worker)
         sums = worker.local[task.row :]
-        for lane in range(worker.lanes):
-            for first in range(0, points.shape[1], TILE):
-                weights = task.weights.values[first : first + TILE]
-                for axis in range(len(rows)):
-                    here = rows[axis, lane]
-                    there = points[axis, first:]
-                    row = lags.local[axis]
-                    for j in range(weights.size):
-                        row[j] = here - there[j] if weights[j] else 0.0
-                evaluate_lags(lags, weights.size)
-                for i in range(len(lags.results)):
-                    before = sums[i, lane] if first else 0.0
-                    sums[i, lane] = before + _dot(weights, lags.results[i])
+        for i in range(len(lags.results)):
+            fill(sums[i], 0.0)
+        lanes = (np.int64(0), worker.lanes)
+        add_pairs(lags, places, lanes, task.points.values, task.weights.values, everyone, sums)
 
 
-@kernel
+@unfused_kernel
 def _run_exact(task: ConvolutionPass) -> None:
     task.probe(task, task.particles)
 
 
-def _default_bins(n: int, axes: int) -> int:
+@unfused_kernel
+def cover_bulk(binning: Binning) -> None:
+    """Place the first grid of a step, from the sample."""
+    grid = binning.grid
+    for axis in range(grid.sides.size):
+        low, high = find_bulk(grid, axis)
+        cover(grid, axis, low, high, binning.first_side)
+    binning.is_moved = False
+
+
+@unfused_kernel
+def _bin(binning: Binning) -> None:
+    bin_cloud(binning.grid, binning.grid.points.values[:0])
+    transform_masses(binning)
+
+
+@unfused_kernel
+def _run_binning(binning: Binning) -> None:
+    draw_sample(binning.grid.points.values, binning.grid.sample)
+    cover_bulk(binning)
+    _bin(binning)
+
+
+@unfused_kernel
+def _best_window(grid: BinGrid, axis: int, width: float) -> tuple[float, float, float]:
+    """The fullest interval of at most this width, and the share of the cloud that it holds."""
+    values = grid.sorted_sample[axis]
+    low, high = full_range(grid, axis)
+    if high - low <= width:
+        return low, high, 1.0
+    first = 0
+    most = 0
+    centre = values[0]
+    span = 0.0
+    for last in range(values.size):
+        while values[last] - values[first] > width:
+            first += 1
+        if last + 1 - first > most:
+            most = last + 1 - first
+            centre = values[first] / 2 + values[last] / 2
+            span = values[last] - values[first]
+    # About one particle's share of the sample lies beyond that span, and thins out in the margins.
+    margins = span * ((high - low) / (values[-1] - values[0]) - 1)
+    bare = 1 - (width - span) / margins if width - span < margins else 0.0
+    return centre - width / 2, centre + width / 2, (most - bare**4) / values.size
+
+
+@unfused_kernel
+def _cost(task: ConvolutionPass, nodes: int, outliers: float) -> float:
+    """Of a step on a grid of so many nodes, in evaluations of k."""
+    axes = task.wanted.size
+    occupied = min(nodes / 2, task.particles.whole - outliers)
+    scattered = outliers * (outliers + 2 * occupied)
+    if not task.mesh.is_rough_far:
+        scattered = min(scattered, (outliers + occupied / 2) * _TREE_COSTS[axes - 1])
+    return _ENTRY_COST * nodes * 2**axes + scattered
+
+
+@unfused_kernel
+def _cheapest_sides(task: ConvolutionPass) -> tuple[int, int, float]:
+    """The sides of the cheapest grid with the wanted spacing, and its cost; 0 for no grid."""
+    grid = task.mesh.binning.grid
+    planar = grid.sides.size == 2
+    n = float(task.particles.whole)
+    most_nodes = task.mesh.binning.spectrum.shape[1] // (4 if planar else 2)
+    best = (0, 0, _cost(task, np.int64(0), n) / 2)  # a grid must save enough to repay its trial
+    lines = _LEAST_SIDE if planar else 1
+    while lines * _LEAST_SIDE <= most_nodes:
+        tall = _best_window(grid, np.int64(1), (lines - 1) * task.wanted[1])[2] if planar else 1.0
+        side = _LEAST_SIDE
+        while side * lines <= most_nodes:
+            wide = _best_window(grid, np.int64(0), (side - 1) * task.wanted[0])[2]
+            cost = _cost(task, side * lines, n * (1 - wide * tall))
+            if cost < best[2]:
+                best = (side, lines, cost)
+            if wide == 1:
+                break
+            side *= 2
+        if tall == 1:
+            break
+        lines *= 2
+    return best
+
+
+@unfused_kernel
+def _choose_spacing(task: ConvolutionPass, may_coarsen: bool) -> None:
+    """Write ``task.wanted``, from errors that grow as the square of the spacing."""
+    grid = task.mesh.binning.grid
+    for axis in range(task.wanted.size):
+        error = 0.0
+        for i in range(len(task.mesh.errors)):
+            error = max(error, task.mesh.errors[i, axis])
+        factor = max(math.sqrt(_AIM / error), 1 / _MOST_REFINEMENT)
+        factor = min(factor, _MOST_COARSENING if may_coarsen else 1.0)
+        # In quarters of an octave, so that a rounding error in the masses does not move the grid.
+        wanted = grid.spacing[axis] * 2 ** (np.floor(4 * math.log2(factor)) / 4)
+        if not grid.spacing[axis]:  # the bulk was one point, which says nothing of k
+            low, high = full_range(grid, axis)
+            wanted = (high - low) / task.mesh.binning.first_side
+        task.wanted[axis] = wanted if LEAST_WIDTH < wanted < 1 / LEAST_WIDTH else LEAST_WIDTH
+
+
+@unfused_kernel
+def _is_accurate(task: ConvolutionPass, attempt: int) -> bool:
+    errors = task.mesh.errors
+    # A new grid must come close to its aim. In 1-D, where nodes are cheap, that is the stricter.
+    tolerance = min(2 * _AIM * task.wanted.size, _TOLERANCE) if attempt else _TOLERANCE
+    accurate = True
+    for i in range(len(errors)):
+        accurate &= errors[i, 0] + (errors[i, 1] if task.wanted.size == 2 else 0.0) <= tolerance
+    return accurate
+
+
+@unfused_kernel
+def try_grid(task: ConvolutionPass, attempt: int) -> bool:
+    """Write the fields, and say whether they will do. If not, move the grid for a new binning.
+
+    ``attempt`` counts the grids that were tried before in this step.
+    """
+    grid = task.mesh.binning.grid
+    if grid.low[0] > grid.high[0]:  # it was given up
+        return True
+    task.mesh.convolve_masses(task.mesh, task.adapts)
+    copy(task.wanted, grid.spacing)
+    if not task.adapts:
+        return True
+    task.mesh.estimate_errors(task.mesh)
+    accurate = _is_accurate(task, attempt)
+    present_cost = _cost(task, grid.nodes, float(grid.outliers.listed.size))
+    if accurate and (attempt or present_cost < 2 * _cost(task, grid.nodes, 0.0)):
+        return True
+    _choose_spacing(task, attempt == 0)
+    side, lines, cost = _cheapest_sides(task)
+    # An accurate grid is left only for one that takes in enough outliers to repay binning again.
+    if accurate and (not side or 2 * (cost + 4 * task.particles.whole) > present_cost):
+        return True
+    for axis in range(grid.sides.size):
+        if side and attempt + 1 < _MOST_GRIDS:
+            nodes = lines if axis else side
+            low, high, _ = _best_window(grid, axis, (nodes - 1) * task.wanted[axis])
+            cover(grid, axis, low, high, nodes)
+        else:
+            cover(grid, axis, math.inf, -math.inf, np.int64(2))
+    task.mesh.binning.is_moved = True
+    return False
+
+
+@unfused_kernel
+def _sum_outliers(task: ConvolutionPass) -> None:
+    """Sum every pair with an outlier in it, and add the nodes' sums to the fields.
+
+    The nodes that have mass stand for the bulk. The outliers' sums stay in the tree.
+    """
+    tree = task.tree
+    grid = task.mesh.binning.grid
+    outliers = grid.outliers
+    axes = grid.sides.size
+    point = 0
+    for line in range(grid.nodes // grid.sides[0]):
+        for column in range(grid.sides[0]):
+            node = line * grid.sides[0] + column
+            if grid.masses[node]:
+                tree.names[point] = node
+                tree.masses[point] = grid.masses[node]
+                tree.places[axes - 1, point] = grid.low[-1] + line * grid.spacing[-1]
+                tree.places[0, point] = grid.low[0] + column * grid.spacing[0]
+                point += 1
+    tree.n_fixed = point
+    tree.n_points = point + outliers.listed.size
+    for k in range(outliers.listed.size):
+        tree.names[point + k] = k
+        tree.masses[point + k] = outliers.weights[outliers.listed[k]]
+        for axis in range(axes):
+            tree.places[axis, point + k] = outliers.places[axis, outliers.listed[k]]
+    fill(tree.units, 1.0)
+    if min(task.wanted[0], task.wanted[-1]) > LEAST_WIDTH:
+        tree.units[-1] = task.wanted[-1] / task.wanted[0]
+    tree.sum_loose_pairs(tree, task.particles.threads)
+    for i in range(len(tree.sums)):
+        for point in range(tree.n_fixed):
+            task.mesh.fields[i, tree.names[point]] += tree.sums[i, point]
+
+
+@unfused_kernel
+def _read_tiles(part: int, parts: int, task: ConvolutionPass) -> None:
+    """Interpolate the fields at this part's particles, into the term's rows of ``local``."""
+    particles = task.particles
+    worker = particles.workers[part]
+    grid = task.mesh.binning.grid
+    for tile in range(*chunk_range(part, parts, len(particles.x))):
+        select_tile(worker, particles, tile)
+        locate(grid, worker)
+        for i in range(len(task.mesh.fields)):
+            interpolate(grid, worker, task.mesh.fields[i], worker.local[task.row + i])
+
+
+@unfused_kernel
+def write_values(task: ConvolutionPass) -> None:
+    """Write every particle's value into ``local``, once `try_grid` has accepted a grid."""
+    particles = task.particles
+    grid = task.mesh.binning.grid
+    tree = task.tree
+    tree.n_fixed = 0
+    tree.n_points = 0
+    if grid.outliers.listed.size:
+        _sum_outliers(task)
+    parallel_for(_read_tiles, particles.threads, (task,))
+    for point in range(tree.n_fixed, tree.n_points):
+        own = tree.names[point] - grid.outliers.first_own
+        if 0 <= own < grid.n_own_outliers:
+            tile, lane = divmod(grid.own_outliers[own], particles.x.shape[2])
+            for i in range(len(tree.sums)):
+                particles.local[tile, task.row + i, lane] = tree.sums[i, point]
+
+
+@unfused_kernel
+def _run_binned(task: ConvolutionPass) -> None:
+    binning = task.mesh.binning
+    share_scopes(task)
+    if binning.is_moved:
+        cover_bulk(binning)
+        _bin(binning)
+    attempt = np.int64(0)
+    while not try_grid(task, attempt):
+        _bin(binning)
+        attempt += 1
+    write_values(task)
+
+
+def _first_side(n: int, axes: int) -> int:
+    """Nodes on an axis: as many as cost about as much as binning, and serve most kernels."""
     if axes == 1:
         return 1024 if n < 50_000 else 4096
     return 128 if n < 500_000 else 256
 
 
+def _new_binning(planner: TermPlanner, points: Columns, bins: int | None) -> Binning:
+    n = planner.particles.whole
+    axes = len(points.values)
+    side = bins or _first_side(n, axes)
+    most_size = padded.py_func(side) ** axes
+    if bins is None:
+        most_size = max(most_size, min(2 ** (_SIZE_PER_PARTICLE * n).bit_length(), _MOST_SIZE))
+    fields = binning_fields(planner, points, most_size)
+    return planner.schedule(Binning, _run_binning, first_side=side, **fields)
+
+
 class Convolution(Term):
     """Σ w k(r) over all particles, this one included, where r = x - other, in 1-D or 2-D.
 
-    ``k`` may return a tuple, and ``of`` picks the one or two numbers that stand for x. The bulk of
-    the cloud is binned on ``bins`` nodes an axis, which follow it from step to step. With a spacing
-    of h, the error is at most h² max|k''| / 4 for each axis. Outliers do not stretch the grid.
-    If the default grid is too coarse for k, a slower sum by a tree takes its place.
+    ``k`` may return a tuple, and ``of`` picks the one or two numbers that stand for x. For a smooth
+    k the result is within 1% rms of the exact sum: each step estimates its error, and refines its
+    grid or takes a slower method until that is so. ``bins`` fixes the nodes on each axis instead,
+    and leaves their error unchecked.
     """
 
     per_particle = True
@@ -271,23 +380,29 @@ class Convolution(Term):
             )
         lags, result = new_lags(planner, self.k, shape)
         slot = planner.reserve_local(result)
-        n = planner.particles.whole
-        fields: dict[str, Any] = {"points": points, "weights": flat_weights(planner), "lags": lags}
-        fields["row"] = slot.offset
-        if n <= MOST_EXACT:
-            planner.schedule(ConvolutionPass, _run_exact, probe=_probe, **fields)
+        n = planner.particles.n
+        axes = len(points.values)
+        fields: dict[str, Any] = {
+            "probe": _probe,
+            "points": points,
+            "weights": flat_weights(planner),
+            "lags": lags,
+            "row": slot.offset,
+        }
+        if planner.particles.whole <= MOST_EXACT:
+            planner.schedule(ConvolutionPass, _run_exact, **fields)
             return slot
-        bins = int(self.bins or _default_bins(n, len(points.values)))
-        binning = planner.once((BinGrid, points, bins), lambda: new_binning(planner, points, bins))
+        bins = None if self.bins is None else int(self.bins)
+        binning = planner.once((Binning, points, bins), lambda: _new_binning(planner, points, bins))
+        most_nodes = binning.spectrum.shape[1] // 2**axes
         planner.schedule(
             ConvolutionPass,
-            run_binned,
-            probe=_probe,
-            binning=binning,
-            may_refuse=self.bins is None,
-            tree=new_tree(planner, lags, planner.particles.n + binning.grid.nodes),
-            signals=planner.zeros(slot.size, *binning.spectrum.shape),
-            fields=planner.zeros(slot.size, binning.grid.blocks.shape[2]),
+            _run_binned,
+            mesh=new_mesh(planner, binning, lags[0]),
+            # A particle is either a point of the tree, or gives mass to the corners of one cell.
+            tree=new_tree(planner, lags, min(n + most_nodes, 2**axes * n)),
+            adapts=bins is None,
+            wanted=np.zeros(axes),
             **fields,
         )
         return slot

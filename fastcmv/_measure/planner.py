@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -96,15 +97,27 @@ class TermPlanner:
         return Bundle.of({name: slot for name, slot in self.measure.items() if not slot.varies})
 
     def once(self, key: Any, make: Callable[[], T]) -> T:
-        """OrderWorkspace that several terms can use: the first to ask for it makes it."""
+        """Work that several terms can use: the first to ask for it makes it."""
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]
 
     def zeros(self, *shape: int, dtype: type = float) -> Any:
         """Memory for a term, of 8 bytes an item. The run is refused if it all cannot fit."""
-        with room_for(math.prod(shape), f"{self.label} with n_particles = {self.particles.n}"):
+        with self._room_for(shape):
             return aligned_zeros(*shape).view(dtype)
+
+    def lazy_zeros(self, *shape: int, dtype: type = float) -> Any:
+        """As `zeros`, for room that most runs hardly use: a page costs nothing until it is used."""
+        with self._room_for(shape):
+            try:
+                pages = mmap.mmap(-1, 8 * math.prod(shape), access=mmap.ACCESS_COPY)
+            except OSError as error:
+                raise MemoryError from error
+        return np.frombuffer(pages, dtype).reshape(shape)
+
+    def _room_for(self, shape: Shape) -> room_for:
+        return room_for(math.prod(shape), f"{self.label} with n_particles = {self.particles.n}")
 
     def label_codes(self) -> Integers:
         """The label as compiled code can hold it."""

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 TERM_ARGUMENTS = ("t", "x", "m", "p")
 
+unfused_kernel = kernel(fastmath=False)
+"""A kernel that rounds every product, so that all its copies give the same bits.
+
+Each caller holds its own copy of a kernel, and which copy runs depends on what the disk cache held.
+Left free to fuse, LLVM may take either product of ``a * b - c * d``, and copies then differ.
+"""
+
 
 class Term(abc.ABC):
     """A functional of the cloud, for ``measure=`` or ``record=``."""

@@ -15,8 +15,9 @@ from fastcmv._errors import ModelError
 from fastcmv._kernels.moments import FIRST, TOTAL
 from fastcmv._measure.columns import Columns, Weights, fill_weights
 from fastcmv._measure.conditional import ConditionalMean, RegressionPass, RulePass
-from fastcmv._measure.convolution import Binning, Convolution, ConvolutionPass
+from fastcmv._measure.convolution import Convolution, ConvolutionPass
 from fastcmv._measure.grid import MOST_EXACT
+from fastcmv._measure.mesh import Binning
 from fastcmv._measure.moments import Covariance, Mean, Variance
 from fastcmv._measure.order import Quantile, QuantilePass
 from fastcmv._measure.particles import Particles

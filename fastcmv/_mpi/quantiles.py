@@ -7,6 +7,7 @@ from fastcmv._kernels.order.quantiles import ROUNDING, end_of_support
 from fastcmv._kernels.weights import ordered_bits
 from fastcmv._measure.columns import Columns, Weights
 from fastcmv._measure.conditional import RulePass, set_bandwidth, sums_about
+from fastcmv._measure.grid import sampled
 from fastcmv._measure.order import QuantilePass
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._numba.arrays import Floats, Integers
@@ -22,6 +23,17 @@ def rows_of(columns: Columns) -> Floats:
     """The values of the columns. Python does not see those that are a view of the state."""
     particles = columns.particles
     return columns.values if columns.values.size else particles.states(copy=False).reshape(1, -1)
+
+
+def pool_sample(ranks: Ranks, columns: Columns, sample: Floats) -> None:
+    """Give every rank the sample that `draw_sample` would take of the whole cloud."""
+    particles = columns.particles
+    chosen = np.array([sampled(k, particles.whole) for k in range(sample.shape[1])])
+    places = chosen - particles.scope.origin
+    here = (places >= 0) & (places < particles.n)
+    sample[:] = 0.0
+    sample[:, here] = rows_of(columns)[:, places[here]]
+    ranks.add_up(sample)
 
 
 @kernel
@@ -120,4 +132,5 @@ class PooledBandwidth:
         (values,) = rows_of(self._task.given)
         task.quartiles[:] = pooled_quantiles(self._ranks, values, task.weights, task.levels)
         sums = self._ranks.stack(sums_about(values, task.weights.values, task.quartiles[1]))
+        pool_sample(self._ranks, task.given, task.sample)
         set_bandwidth(task, *sums.sum(0))

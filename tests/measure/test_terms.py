@@ -121,8 +121,18 @@ def test_binned_terms_are_accurate_at_every_particle(shape):
     found, r = measured(BINNED, x, w, params=PARAMS), x[:, None] - x
     assert_allclose(found["near"][:, 0], np.exp(-(r**2) / 2) @ w, rtol=3e-3)
     assert_allclose(found["near"][:, 1], 3 * r @ w, rtol=1e-8, atol=1e-6)
-    for name, bandwidth in (("fit", 0.7), ("auto", silverman(x, w))):
-        assert_allclose(found[name], regression(x, x, w, np.sin(x), bandwidth), atol=4e-3)
+    assert_allclose(found["fit"], regression(x, x, w, np.sin(x), 0.7), atol=4e-3)
+    if "far clusters" not in shape:
+        assert_allclose(found["auto"], regression(x, x, w, np.sin(x), silverman(x, w)), atol=4e-3)
+
+
+@pytest.mark.parametrize(("modes", "gap"), [(2, 40.0), (2, 1e5), (8, 1e3)])
+def test_the_default_bandwidth_does_not_blur_modes_that_lie_far_apart(modes, gap):
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=20_000) + gap * rng.integers(0, modes, 20_000)
+    error = measured(BINNED, x, params=PARAMS)["auto"] - np.sin(x)
+    # The bias is about bandwidth² times sin'' / 2 + sin' p' / p. A mode's mean would miss by 0.6.
+    assert np.sqrt(np.mean(error**2)) < 0.1
 
 
 def test_the_error_of_a_convolution_falls_with_the_square_of_the_spacing():

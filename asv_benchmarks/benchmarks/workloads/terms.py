@@ -1,6 +1,6 @@
 """Models that depend on ranks, kernels and conditional means, against NumPy, SciPy and JAX.
 
-Every side starts from the same cloud and returns the variance of its first component at the end.
+Every side starts from the same cloud and returns one statistic of the last, usually a variance.
 """
 
 import functools
@@ -9,9 +9,13 @@ import numpy as np
 
 from . import Comparison
 
-STEPS, DT = 50, 0.01
-MILLION, PAIRED = 10**6, 10**4
-BINS, BANDWIDTH = 4096, 0.06
+STEPS = 50
+DT = 0.01
+MILLION = 10**6
+PAIRED = 10**4
+CROWD = 10**5
+BINS = 4096
+BANDWIDTH = 0.06
 
 
 def _start(n, *shape):
@@ -30,7 +34,9 @@ def _euler(n, drift):
     start = _start(n)
 
     def job():
-        rng, x, z = np.random.Generator(np.random.SFC64(1)), start.copy(), np.empty(n, np.float32)
+        rng = np.random.Generator(np.random.SFC64(1))
+        x = start.copy()
+        z = np.empty(n, np.float32)
         for _ in range(STEPS):
             x += drift(x)
             rng.standard_normal(out=z, dtype=np.float32)
@@ -48,7 +54,8 @@ def ranked(n=MILLION):
 
 
 def rank_numpy(n=MILLION):
-    moves, out = DT * (1 - 2 * np.arange(1, n + 1) / n), np.empty(n)
+    moves = DT * (1 - 2 * np.arange(1, n + 1) / n)
+    out = np.empty(n)
 
     def drift(x):
         out[np.argsort(x)] = moves
@@ -105,6 +112,51 @@ def convolution_scipy(n=MILLION):
     return _euler(n, drift)
 
 
+def _chemotaxis(r):
+    softened = r[0] ** 2 + r[1] ** 2 + 0.01
+    return -r[0] / softened, -r[1] / softened
+
+
+def keller_segel(n=CROWD, bins=None):
+    import fastcmv as fc
+
+    measure = {"pull": fc.Convolution(_chemotaxis, bins)}
+    return _ours(n, (2,), drift=lambda m: m.pull, diffusion=(1.0, 1.0), measure=measure)
+
+
+def _kuramoto(n, force, term):
+    """Unwrapped phases with Lorentzian frequencies, as they lie at t = 20. Gives the coherence."""
+    import fastcmv as fc
+
+    frequencies = np.tan(np.pi * ((np.arange(n) + 0.5) / n - 0.5))
+    locking = 3 * 3**-0.5  # the coupling times the steady coherence
+    drifting = 20 * np.sign(frequencies) * np.sqrt(np.maximum(frequencies**2 - locking**2, 0))
+    phases = np.arcsin(np.clip(frequencies / locking, -1, 1)) + drifting
+    start = fc.Cloud(np.c_[phases, frequencies])
+    model = fc.Model(drift=force, initial=start, measure={"term": term})
+    clock = fc.Observations.from_increments([0.0], dt=STEPS * DT)
+    return lambda: abs(
+        np.exp(1j * fc.run_filter(model, clock, n, dt=DT, seed=1).final.x[:, 0]).mean()
+    )
+
+
+def kuramoto(n=CROWD):
+    import fastcmv as fc
+
+    term = fc.Convolution(lambda r: -np.sin(r), of=lambda x: x[0])
+    return _kuramoto(n, lambda x, m: (x[1] + 3 * m.term, 0.0), term)
+
+
+def kuramoto_by_means(n=CROWD):
+    """The same force from two means, which no general method can match: a bound, not a rival."""
+    import fastcmv as fc
+
+    def force(x, m):
+        return x[1] + 3 * (m.term[1] * np.cos(x[0]) - m.term[0] * np.sin(x[0])), 0.0
+
+    return _kuramoto(n, force, fc.Mean(lambda x: (np.cos(x[0]), np.sin(x[0]))))
+
+
 def conditional_mean(n=MILLION):
     import fastcmv as fc
 
@@ -121,10 +173,12 @@ def conditional_mean(n=MILLION):
 def conditional_mean_scipy(n=MILLION):
     from scipy.ndimage import gaussian_filter1d
 
-    start, spacing = _start(n, 2).T.copy(), BANDWIDTH / 8
+    start = _start(n, 2).T.copy()
+    spacing = BANDWIDTH / 8
 
     def job():
-        rng, (x, v) = np.random.Generator(np.random.SFC64(1)), start.copy()
+        rng = np.random.Generator(np.random.SFC64(1))
+        x, v = start.copy()
         for _ in range(STEPS):
             f = np.exp(2 * v)
             cell, fraction = _locate(x, x.min(), spacing)
@@ -155,7 +209,8 @@ def interaction_jax(n=PAIRED, batch=None):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    jnp, start = jax.numpy, _start(n)
+    jnp = jax.numpy
+    start = _start(n)
 
     def step(_, x):
         def crowd(here):
@@ -172,6 +227,20 @@ _NOISY = {"tolerance": 0.01, "items": MILLION * STEPS}
 COMPARISONS = [
     Comparison("Rank, N = 10^6", ranked, {"NumPy": rank_numpy}, **_NOISY),
     Comparison("Convolution, N = 10^6", convolution, {"SciPy": convolution_scipy}, **_NOISY),
+    Comparison(
+        "Keller-Segel, N = 10^5",
+        keller_segel,
+        {"bins=256": functools.partial(keller_segel, bins=256)},
+        tolerance=0.01,
+        items=CROWD * STEPS,
+    ),
+    Comparison(
+        "Kuramoto by Convolution, N = 10^5",
+        kuramoto,
+        {"two means": kuramoto_by_means},
+        tolerance=0.002,
+        items=CROWD * STEPS,
+    ),
     Comparison(
         "ConditionalMean, N = 10^6", conditional_mean, {"SciPy": conditional_mean_scipy}, **_NOISY
     ),

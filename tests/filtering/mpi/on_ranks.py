@@ -15,7 +15,6 @@ import pytest
 from mpi4py import MPI
 
 import fastcmv as fc
-from fastcmv._mpi import binned
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._runs import checkpoint
 from tests.oracles import linear_gaussian
@@ -205,17 +204,16 @@ def check_binned_terms():
     tails, wide = fc.Cloud(rng.standard_cauchy(N)), fc.Cloud(1e3 * rng.standard_normal(N))
     assert_like_one_process(model(tails), FIRST)
     assert_like_one_process(model(tails, bins=200, bandwidth=0.01), FIRST)
-    assert_like_one_process(model(wide), FIRST)  # the tree takes the grid's place
+    assert_like_one_process(model(wide), FIRST)
     plane = fc.Model(
         drift=lambda m: (m.pull, -m.pull),
         initial=fc.Cloud(rng.standard_cauchy((N, 2)), rng.random(N)),
         measure={"pull": fc.Convolution(lambda r: 1 / (1 + r[0] * r[0] + r[1] * r[1]), bins=16)},
     )
     assert_like_one_process(plane, FIRST)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(binned, "LEAST_ROOM", 10)
-        with pytest.raises(ValueError, match=r"measure\['pull'\].*bins="):
-            run(model(wide), FIRST)
+    assert_like_one_process(model(fc.Cloud(30 * rng.standard_normal(N))), FIRST)  # a finer grid
+    modes = fc.Cloud(rng.standard_normal(N) + 1e6 * rng.integers(0, 5, N))
+    assert_like_one_process(model(modes), FIRST)  # more outliers than a share holds
 
 
 def reading(table):
