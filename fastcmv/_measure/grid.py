@@ -19,7 +19,7 @@ from fastcmv._measure.particles import Particles, Worker, select_tile
 from fastcmv._measure.planner import TermPlanner
 from fastcmv._measure.term import unfused_kernel
 from fastcmv._numba.arrays import Floats, Floats1, Floats2, Integers1
-from fastcmv._numba.jit import inlined, viewing
+from fastcmv._numba.jit import inlined, kernel, viewing
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
@@ -212,7 +212,7 @@ def _node(cell: float) -> int:
     return np.uint64(np.int64(cell))  # type: ignore[return-value]
 
 
-@unfused_kernel
+@kernel
 def _scatter(grid: BinGrid, worker: Worker, amounts: Floats, masses: Floats) -> None:
     """Add each lane's amount to the ``masses`` at the corners of the cell that `locate` found."""
     cells = worker.scratch[CELL, : worker.lanes]
@@ -241,7 +241,7 @@ def _scatter(grid: BinGrid, worker: Worker, amounts: Floats, masses: Floats) -> 
         diagonal[at] += upper * across[lane]
 
 
-@unfused_kernel
+@kernel
 def interpolate(grid: BinGrid, worker: Worker, field: Floats, out: Floats) -> None:
     """Write the ``field`` at the lanes that `locate` has placed. It needs ``row_size`` entries."""
     cells = worker.scratch[CELL, : worker.lanes]

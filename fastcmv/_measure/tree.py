@@ -433,14 +433,14 @@ def _survey(tree: Tree) -> None:
     first = _octave(max(_smallest_size(tree) / 64, 1e-300))  # a ridge shows best close to zero
     for octave in range(first, last + 1):
         radius = 2.0 ** float(octave - _OCTAVE_OF_ONE)
-        if _has_thin_feature(tree, radius):
+        tree.size_limits[octave] = limit_of_ridge
+        if limit_of_ridge < math.inf:
+            continue
+        run = run + 1 if _has_thin_feature(tree, radius) else 0
+        if run:
             tree.size_limits[octave] = _THIN_BOX * radius
-            run += 1
-            if run >= 3:  # no ring is so wide: it is a ridge, and may go on where it cannot be seen
-                limit_of_ridge = _THIN_BOX * radius / 4
-        else:
-            tree.size_limits[octave] = limit_of_ridge
-            run = 0
+        if run == 3:  # no ring is so wide: it is a ridge or a wave, and stays as thin further out
+            limit_of_ridge = 2 * _THIN_BOX * radius
 
 
 @unfused_kernel(forceinline=True)

@@ -115,6 +115,19 @@ def test_the_units_do_not_matter(size):
         assert_within_promise(x * size, w, 0, scale=3 / size)
 
 
+def test_a_ridge_that_joins_modes_thousands_of_its_widths_apart():
+    def k(r):
+        return r[1] / (1 + 10 * (r[0] - 0.07 * r[1]) ** 2) ** 3
+
+    term = {"k": fc.Convolution(k)}
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(N, 2)) * [0.3, 0.1]
+        x[::2] = x[::2] * [100, 10] - [0, 300]
+        exact = k(x.T[:, :, None] - x.T[:, None]).mean(axis=1)
+        assert np.linalg.norm(measured(term, x)["k"] - exact) < 0.01 * np.linalg.norm(exact)
+
+
 def test_a_wave_in_step_with_the_first_grid():
     x = np.random.default_rng(2).uniform(0, 1, N)
     for cycles in np.linspace(630, 660, 16):  # the grid's 1023 cells span about 1.585
