@@ -7,8 +7,6 @@ order, so nothing is ever permuted.
 
 import math
 
-import numpy as np
-
 from fastcmv._measure.term import unfused_kernel
 from fastcmv._numba.arrays import Floats, Floats1
 from fastcmv._numba.structs import Struct
@@ -131,7 +129,7 @@ def convolve(real: Floats, imaginary: Floats, spectrum: Floats, twiddles: Twiddl
             a[j] = x * c[j] - y * d[j]
             b[j] = x * d[j] + y * c[j]
         _transform_fours(b, a)
-        half = np.int64(4)  # a literal would get its own copy of the stage
+        half = min(4, block)  # a literal would get its own copy of the stage
         while half < block:
             _inverse_stage(a, b, twiddles, half)
             half *= 2

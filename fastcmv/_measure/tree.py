@@ -42,6 +42,7 @@ _OCTAVE_OF_ONE = 1075
 _PROBES = 64  # each costs one evaluation of k for every point
 _PROBE_TOLERANCE = 3e-3  # rms, relative to the sums; a third of what `Convolution` promises
 _ROUNDING = 1e-13  # of k, relative to its value
+_MOST_EXACT = (512, 2048)  # points in 1-D and 2-D, for which exact sums are as fast as the tree
 _FEW = 64  # loose points, for which exact sums cost less than the probes alone
 _TASKS = 64  # subtrees of targets: more share out better, but forgo the proxies of larger boxes
 _DEEPEST = 2 * 2 * _OCTAVES  # halvings of two boxes on two axes
@@ -86,6 +87,7 @@ class Tree(Struct):
     n_trials: int  # of this attempt
     smooth_length: float  # in `units`, of the largest boxes that may use proxies when they touch
     size_limits: Floats1  # in `units`, for two boxes with some lag in each octave of distance
+    ridge_octave: int  # from which on those limits are small enough to interpolate a thin feature
     diameter: float  # in `units`, of all the points
     typical: Floats1  # the median size of the probes' sums, by result
     least_variation: float  # times `typical`: a trial counts no variation of k as smaller
@@ -418,7 +420,7 @@ def _has_thin_feature(tree: Tree, radius: float) -> bool:
 
 @unfused_kernel
 def _survey(tree: Tree) -> None:
-    """Write ``size_limits``, by trying k densely in each octave of distance.
+    """Write ``size_limits`` and ``ridge_octave``, by trying k densely in each octave of distance.
 
     A thin ring or ridge would pass between the few trials of a large box, and may touch too few
     points for the probes to notice. So where there is one, only small boxes use their proxies.
@@ -426,21 +428,21 @@ def _survey(tree: Tree) -> None:
     tree.tolerance = _SURVEY_TOLERANCE
     tree.n_trials = tree.trials.shape[1]
     tree.least_variation = 1.0
+    tree.ridge_octave = _OCTAVES
     fill(tree.size_limits, math.inf)
-    limit_of_ridge = math.inf
-    run = 0  # of consecutive octaves with a thin feature
-    last = min(_octave(tree.diameter), _octave(1e300))
     first = _octave(max(_smallest_size(tree) / 64, 1e-300))  # a ridge shows best close to zero
-    for octave in range(first, last + 1):
+    run = 0  # of consecutive octaves with a thin feature
+    for octave in range(first, _octave(min(tree.diameter, 1e300)) + 1):
         radius = 2.0 ** float(octave - _OCTAVE_OF_ONE)
-        tree.size_limits[octave] = limit_of_ridge
-        if limit_of_ridge < math.inf:
-            continue
         run = run + 1 if _has_thin_feature(tree, radius) else 0
         if run:
             tree.size_limits[octave] = _THIN_BOX * radius
-        if run == 3:  # no ring is so wide: it is a ridge or a wave, and stays as thin further out
-            limit_of_ridge = 2 * _THIN_BOX * radius
+        if run == 3:
+            # No ring is so wide. It is a ridge or a wave, which stays as thin further out, where it
+            # is too thin to be found. The size that passed in the octave before the run suits it.
+            tree.ridge_octave = octave - 2
+            fill(tree.size_limits[tree.ridge_octave :], _THIN * radius / 8)
+            return
 
 
 @unfused_kernel(forceinline=True)
@@ -459,15 +461,18 @@ def _may_interact(tree: Tree, lags: Lags, target: int, source: int) -> bool:
     ranges = (_lag_range(tree, target, source, np.int64(0)), _lag_range(tree, target, source, last))
     gap = 0.0
     reach = 0.0
+    extent = 0.0
     for axis in range(tree.units.size):
         low, high, _ = ranges[axis]
         gap = max(gap, max(low, -high) / tree.units[axis])
+        extent = max(extent, (high - low) / tree.units[axis])
         reach = max(reach, max(high, -low) / tree.units[axis])
     size = max(_size(tree, target), _size(tree, source))
     if size > max(gap, tree.smooth_length):
         return False
     for octave in range(_octave(max(gap, size / 1024)), _octave(reach) + 1):
-        if size > tree.size_limits[octave]:
+        # The trials must find a ring for themselves, so their whole range has to be small.
+        if (size if octave >= tree.ridge_octave else extent / 2) > tree.size_limits[octave]:
             return False
     return _interpolates(tree, lags, ranges)
 
@@ -578,7 +583,7 @@ def _sum_loose_pairs(tree: Tree, threads: int) -> None:
     Reads the places, masses and names of ``n_points`` points, and reorders each kind of them.
     """
     loose = (tree.n_fixed, tree.n_points)
-    if tree.n_points - tree.n_fixed <= _FEW or tree.n_points <= TILE:
+    if tree.n_points - tree.n_fixed <= _FEW or tree.n_points <= _MOST_EXACT[tree.units.size - 1]:
         _clear_sums(tree, tree.n_points)
         _add_span(tree, tree.lags[0], (np.int64(0), tree.n_fixed), loose)
         _add_span(tree, tree.lags[0], loose, (np.int64(0), tree.n_points))

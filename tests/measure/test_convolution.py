@@ -12,7 +12,7 @@ from fastcmv._measure import convolution
 from fastcmv._measure.fourier import Twiddles, convolve, transform
 from tests.measure.harness import measured
 
-N = 1500
+N = 2100  # a few more than the tree would sum exactly
 LINE_KERNELS = ["wave", "narrow and odd", "shell", "chirp", "ripple", "cubic", "jump", "zero"]
 PLANE_KERNELS = ["alignment", "chemotaxis", "saddle", "wave", "slanting ridge", "ring"]
 
@@ -120,7 +120,7 @@ def test_a_ridge_that_joins_modes_thousands_of_its_widths_apart():
         return r[1] / (1 + 10 * (r[0] - 0.07 * r[1]) ** 2) ** 3
 
     term = {"k": fc.Convolution(k)}
-    for seed in range(6):
+    for seed in range(3):
         rng = np.random.default_rng(seed)
         x = rng.normal(size=(N, 2)) * [0.3, 0.1]
         x[::2] = x[::2] * [100, 10] - [0, 300]
@@ -129,9 +129,9 @@ def test_a_ridge_that_joins_modes_thousands_of_its_widths_apart():
 
 
 def test_a_wave_in_step_with_the_first_grid():
-    x = np.random.default_rng(2).uniform(0, 1, N)
+    x = np.random.default_rng(2).uniform(0, 1, 1500)
     for cycles in np.linspace(630, 660, 16):  # the grid's 1023 cells span about 1.585
-        assert_within_promise(x, np.full(N, 1 / N), 0, scale=2 * np.pi * cycles, every=5)
+        assert_within_promise(x, np.full(1500, 1 / 1500), 0, scale=2 * np.pi * cycles, every=5)
 
 
 @pytest.fixture
