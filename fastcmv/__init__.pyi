@@ -30,8 +30,13 @@ from ._measure.order import Quantile as Quantile, Rank as Rank, Wasserstein as W
 from ._model import Model as Model
 from ._result import Result as Result
 from ._runs.filter import Filter as Filter, run_filter as run_filter
+from ._runs.forecast import Forecast as Forecast
 from ._runs.many import run_many as run_many
-from ._runs.simulate import Simulation as Simulation, simulate as simulate
+from ._runs.simulate import (
+    Simulation as Simulation,
+    Simulations as Simulations,
+    simulate as simulate,
+)
 from ._runs.speed import explain_speed as explain_speed
 from .kernels import (
     sliced_wasserstein as sliced_wasserstein,

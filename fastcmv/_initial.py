@@ -59,6 +59,25 @@ class Initial:
                 self._require_repeat(block, self._sampler(functools.cache(rng), len(block), params))
             yield block[max(span.start - first, 0) : span.stop - first]
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether `blocks` gives independent draws, and not a cloud or a design of its own."""
+        return self._cloud is None and not self._whole
+
+    def independent_blocks(
+        self, n: int, key: int, params: Names, span: range, design_size: int
+    ) -> Iterator[Floats]:
+        """As `blocks`, but a cloud, or a design of ``design_size`` points, is drawn from."""
+        if self.is_independent:
+            yield from self.blocks(n, key, params, span)
+            return
+        cloud = self._cloud or Cloud(next(self.blocks(design_size, key, params)))
+        levels = np.cumsum(cloud.weights)
+        for first in range(span.start - span.start % BLOCK, span.stop, BLOCK):
+            points = generator(key, first // BLOCK).random(min(BLOCK, n - first)) * levels[-1]
+            points = points[max(span.start - first, 0) : span.stop - first]
+            yield cloud.x[np.searchsorted(levels[:-1], points, "right")]
+
     def _require_repeat(self, block: Floats, again: Floats) -> None:
         if not np.array_equal(block, again):
             raise ModelError(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _KNOWN = ("t", "x", "m", "p", "c", "y")
 _COEFFICIENTS = ("drift", "diffusion", "common_diffusion", "sensor", "sensor_noise")
+MOVERS = ("drift", "diffusion", "common_diffusion", "transition", "after_step")
 _ALLOWED = {
     **dict.fromkeys(_COEFFICIENTS, (*_KNOWN, "out")),
     "sensor_noise": ("t", "p", "c"),
@@ -38,8 +39,8 @@ class Model:
     """dX = drift dt + diffusion dW + common_diffusion dB, seen through dY = sensor dt + s dB.
 
     Each function names the arguments that it needs, in any order: ``t``, ``x`` (one particle),
-    ``m`` (the terms of ``measure``, taken of the law of X given the data so far), ``p``
-    (``params``), ``c`` (inputs), ``y`` or ``out``. A constant may stand for a function.
+    ``m`` (the terms of ``measure`` and ``population``), ``p`` (``params``), ``c`` (inputs), ``y``
+    or ``out``. A constant may stand for a function.
 
     >>> model = Model(
     ...     drift=lambda x, m, p: -p.theta * x + 0.5 * m.mean,
@@ -61,7 +62,9 @@ class Model:
         transition_log_density: log p(x | previous) of that transition, for smoothing.
         after_step: the state after each move. It may also name ``previous``.
         reset: the components that are zeroed after each sample time.
-        measure: names to terms such as `Mean`.
+        measure: names to terms such as `Mean`, of the law of X given the data so far: the filter.
+        population: names to terms of the law of X given the common noise B, seen or not: the crowd
+            of which X is one member.
         params: names to numbers or arrays, read at run time.
         cells: for observations in spatial white noise. ``sensor`` and ``common_diffusion`` then
             give their value at one point ``u``.
@@ -85,6 +88,7 @@ class Model:
         after_step: Any = None,
         reset: int | Sequence[int] = (),
         measure: Mapping[str, Term] | None = None,
+        population: Mapping[str, Term] | None = None,
         params: Mapping[str, Any] | None = None,
         cells: Cells | None = None,
     ) -> None:
@@ -98,6 +102,7 @@ class Model:
         self.initial = Initial(initial)
         self.reset = _components(reset)
         self._measure = checked_terms("measure", measure)
+        self._population = checked_terms("population", population)
         self._params = _checked_params(_by_name("params", params))
         self._refuse_clashes()
 
@@ -108,6 +113,15 @@ class Model:
     @property
     def measure(self) -> Mapping[str, Term]:
         return types.MappingProxyType(self._measure)
+
+    @property
+    def population(self) -> Mapping[str, Term]:
+        return types.MappingProxyType(self._population)
+
+    @property
+    def terms(self) -> Mapping[str, Term]:
+        """All that ``m`` holds, in the order in which they are taken."""
+        return self._population | self._measure
 
     def with_params(self, /, **params: Any) -> Self:
         """A model with other values for some parameters. Nothing is compiled again."""
@@ -153,13 +167,13 @@ class Model:
                 f"{sensor[0]} and {samples[0]} both say how the state is observed: give either a "
                 "sensor with its normal noise, or log_density and sample"
             )
-        path = ["common_diffusion"] * self.has("common_diffusion")
-        path += ["cells"] * (self.cells is not None)
-        if path and (samples or self.reset):
+        if self.cells is not None and (samples or self.reset):
             raise ModelError(
-                f"{path[0]} needs a path of observations and {[*samples, 'reset'][0]} needs "
+                f"cells needs a path of observations and {[*samples, 'reset'][0]} needs "
                 "samples, so one model cannot have both"
             )
+        for name in self._population.keys() & self._measure.keys():
+            raise ModelError(f"m.{name} is in both measure and population: rename one of them")
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
@@ -168,7 +182,8 @@ class Model:
 
     def __repr__(self) -> str:
         shown = {k: v if np.ndim(v) == 0 else f"<array {v.shape}>" for k, v in self._params.items()}
-        extras = {"measure": self._measure, "params": shown, "cells": self.cells}
+        terms = {"measure": self._measure, "population": self._population}
+        extras = terms | {"params": shown, "cells": self.cells}
         return f"Model({', '.join([*self.parts, *(f'{k}={v}' for k, v in extras.items() if v)])})"
 
 
@@ -233,7 +248,7 @@ def _checked_params(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_terms(argument: str, given: Any) -> dict[str, Term]:
-    """``measure=`` or ``record=`` as a dict of terms."""
+    """``measure=``, ``population=`` or ``record=`` as a dict of terms."""
     terms = _by_name(argument, given)
     for name, term in terms.items():
         if not isinstance(term, Term):

@@ -24,6 +24,7 @@ class HeldInput(NamedTuple):
     # Where only the rows to come can tell the `t` of a date (see `Clock.date`), the last values
     # wait with a time of infinity. These are their dates, as the calendar counts them.
     waiting_dates: Floats = np.empty(0)
+    varies: bool = False  # it has had more than one value, so a forecast cannot assume the next
 
     @classmethod
     def from_saved(cls, saved: list[Any]) -> "HeldInput":

@@ -68,7 +68,10 @@ def update_inputs(inputs: Inputs | None, clock: Clock, rows: Placement) -> tuple
         earlier = known.get(name)
         per_gap = earlier is not None and earlier.per_gap
         later = _place_waiting(_on_clock(name, given, clock, rows, per_gap), clock, rows)
-        known[name] = later if earlier is None else _joined(earlier, later)
+        joined = later if earlier is None else _joined(earlier, later)
+        first = earlier or later
+        varies = first.varies or bool((later.values != first.values[0]).any())
+        known[name] = joined._replace(varies=varies)
     for held in known.values():
         if len(held.waiting_dates) and rows.dates is None:
             raise ValueError(

@@ -11,6 +11,7 @@ from fastcmv._compiler.binding import Bound, bind, fills_any_length
 from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
 from fastcmv._compiler.function import UserFunction
 from fastcmv._data.clock import Clock
+from fastcmv._engine.population.choice import Population
 from fastcmv._errors import ModelError
 from fastcmv._kernels.random import Purpose
 from fastcmv._measure.moments import Mean, Variance
@@ -38,6 +39,7 @@ class DataLayout(NamedTuple):
     inputs: Mapping[str, Shape]
     columns: tuple[str, ...] | None = None
     has_holes: bool = False  # Y is missing somewhere in a path
+    hides_noise: bool = False  # a path is known not to reveal every step of the common noise
 
     @classmethod
     def of(cls, clock: Clock) -> Self:
@@ -59,6 +61,7 @@ class BoundModel:
     Args:
         lender: a model on another cloud, whose terms this one reads in place of its own.
         varying_params: the parameters of which each particle has its own value.
+        population: takes the model's terms of that name, unless they are the lender's too.
     """
 
     def __init__(
@@ -69,9 +72,11 @@ class BoundModel:
         record: Mapping[str, Term],
         lender: "BoundModel | None" = None,
         varying_params: Collection[str] = (),
+        population: Population | None = None,
     ) -> None:
         self.model = model
         self.particles = particles
+        self.population = population
         self.kind = data.kind
         self.has_holes = data.has_holes
         self.attached: dict[str, Slot] = {}
@@ -106,15 +111,18 @@ class BoundModel:
 
     def _plan_terms(self, record: Mapping[str, Term], lender: "BoundModel | None") -> None:
         terms = self.terms = TermPlanner(self.particles, self.params, self._example)
-        if lender is None:
-            terms.add_measure(self.model.measure)
-        else:
-            terms.measure = lender.terms.measure
+        if lender is not None:
+            terms.measure = dict(lender.terms.measure)
             terms.reserve((lender.n_measured,))
             terms.reserve_local((lender.terms.local_rows,))
-        self.has_measure = bool(self.model.measure) and lender is None
+        if self.population is not None:
+            self.population.plan(self)
+        if lender is None:
+            terms.add_measure(self.model.measure)
+        self.has_measure = bool(self.model.terms) and (not lender or bool(self.population))
         self.n_measured: int = terms.values
         self.each_step = terms.stage()
+        self.measure_probes = (lender or self).each_step.probes
         self.sums_whole_state = terms.sums_whole_state() and not self.each_step.passes
 
         self.mean = terms.add_term("", Mean())
@@ -209,6 +217,15 @@ class BoundModel:
             "component of the state, and a column for each channel's noise"
         )
         return self._shaped("common_diffusion", shapes, wanted, shapes)
+
+    def free_common_diffusion(self) -> Part:
+        """Beside samples, where no channel says how many sources there are."""
+        d = self.particles.components
+        matrices = [(d, sources) for sources in range(1, _MOST_CHANNELS)]
+        wanted = f"shape {self.particles.shape} for one source of noise, or ({d}, r) for r of them"
+        shapes = [self.particles.shape, *matrices]
+        rows = [(), *(matrix[1:] for matrix in matrices)] if d == 1 else []
+        return self._shaped("common_diffusion", shapes + rows, wanted, shapes)
 
     def on_cells(self) -> tuple[Bound, Bound | None, Part]:
         """The sensor, which may be zero, the common diffusion and the noise."""

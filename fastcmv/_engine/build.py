@@ -54,6 +54,7 @@ def build_run(
         add_qmc(parts, motion)
     for plugin in plugins:
         plugin(parts)
+    _add_laws(parts)
     _add_shorter_steps(parts)
 
     if parts.update_before_move:
@@ -96,6 +97,7 @@ _TASK_LISTS = (
     "before_step",
     "before_move",
     "after_move",
+    "before_weighing",
     "after_merge",
     "at_row",
     "after_resampling",
@@ -120,6 +122,7 @@ def _motion(parts: RunParts) -> Motion:
         normals=parts.normals,
     )
     motion.diffusion.diagonal = not is_matrix
+    parts.noise_sources = sources
     parts.move = euler.transition_move if model.has("transition") else euler.euler_move
     if model.names("after_step", "previous"):
         parts.before_move.append(euler.keep_previous)
@@ -145,6 +148,10 @@ def _add_update(parts: RunParts) -> None:
             from fastcmv._engine.methods.sensor import add_log_density
 
             add_log_density(parts)
+        if model.has("common_diffusion"):
+            from fastcmv._engine.population.hidden_noise import add_noise_beside_samples
+
+            add_noise_beside_samples(parts)
     elif model.cells is not None:
         from fastcmv._engine.cells import add_cells
 
@@ -179,6 +186,20 @@ def _allow_shorter_steps(parts: RunParts) -> None:
             model.names(part, "x", "m", "t") for part in _STEPPED
         )
         parts.largest_rate_step = UNSTABLE
+
+
+def _add_laws(parts: RunParts) -> None:
+    """What the terms in ``m`` need beside the cloud itself."""
+    bound = parts.bound
+    model = bound.model
+    if bound.population:
+        bound.population.plug_in(parts)
+    may_bridge = bound.kind == "path" and model.has("common_diffusion") and model.cells is None
+    reads_measure = any(model.names(part, "m") for part in model.parts) and bound.has_measure
+    if may_bridge and reads_measure and not all(t.per_particle for t in model.measure.values()):
+        from fastcmv._engine.population.hidden_noise import add_prediction
+
+        add_prediction(parts)
 
 
 def _add_shorter_steps(parts: RunParts) -> None:

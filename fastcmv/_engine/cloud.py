@@ -88,7 +88,7 @@ class Snapshot(NamedTuple):
     dt: float = 0.0  # of the last step
     # By the names that `BoundModel.attach` and `remember` were given. What is absent is zero.
     attached: Mapping[str, Floats] = {}  # of shape (particles, numbers)
-    memory: Mapping[str, list[float]] = {}
+    memory: Mapping[str, Floats | list[float]] = {}
 
     @classmethod
     def of(cls, particles: Particles, *, copy: bool, **counters: Any) -> "Snapshot":

@@ -12,10 +12,9 @@ from fastcmv._data.observations import Observations
 from fastcmv._engine.options import Options
 from fastcmv._errors import DegeneracyWarning, ModelError
 from fastcmv._measure.particles import Particles
-from fastcmv._model import Model
+from fastcmv._model import MOVERS, Model
 from fastcmv._result import Result
 
-_MOVERS = ("drift", "diffusion", "common_diffusion", "transition", "after_step")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -35,8 +34,8 @@ def require_pairing(model: Model, observations: Observations) -> None:
 
 def require_model_of_samples(model: Model) -> None:
     cure = "needs a path: use fc.Observations.from_path or from_increments"
-    if model.cells is not None or model.has("common_diffusion"):
-        raise ModelError(f"{'common_diffusion' if model.cells is None else 'cells'} {cure}")
+    if model.cells is not None:
+        raise ModelError(f"cells {cure}")
     if not model.has("log_density", "sensor"):
         raise ModelError(f"samples need a model with a log_density or a sensor. One without {cure}")
 
@@ -60,7 +59,7 @@ def explain_failure(particles: Particles, model: Model, measure: Mapping[str, Sl
     x = particles.states(copy=False)
     log_weights = particles.log_weights
     scorer = "log_density" if model.has("log_density") else "sensor"
-    movers = (*_MOVERS, "sensor") if model.has("common_diffusion") else _MOVERS
+    movers = (*MOVERS, "sensor") if model.has("common_diffusion") else MOVERS
     blown = (
         f"Likely causes: {' or '.join(name for name in movers if model.has(name))} left its "
         "domain (such as the root or log of a negative number), or dt is too long and the state "
@@ -84,7 +83,8 @@ def explain_failure(particles: Particles, model: Model, measure: Mapping[str, Sl
     for name, slot in measure.items():
         values = particles.scope.values[slot.offset : slot.offset + slot.size]
         if not slot.varies and not np.isfinite(values).all():
-            return f"measure[{name!r}] turned NaN or infinite. Check the domain of its function"
+            law = "measure" if name in model.measure else "population"
+            return f"{law}[{name!r}] turned NaN or infinite. Check the domain of its function"
     return ""
 
 

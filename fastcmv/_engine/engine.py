@@ -21,6 +21,7 @@ from fastcmv._engine.diagnosis import explain_failure, require_pairing, warn_of_
 from fastcmv._engine.footprint import require_room_for_run
 from fastcmv._engine.options import Options
 from fastcmv._engine.parts import Plugin
+from fastcmv._engine.population.choice import MEMBERS, Population, choose_population
 from fastcmv._engine.progress import Progress, in_slices
 from fastcmv._engine.run import ESS, GUIDED, JITTERED, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
 from fastcmv._engine.step import advance, reset, rewind
@@ -72,6 +73,7 @@ class Engine:
         plugins: the features that join the run.
         lender: an engine whose measure terms this one reads, in place of its own.
         varying_params: the parameters of which each particle has a value, in `attached`.
+        population: by default the kind that a filter needs, or with a ``lender`` that one's.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class Engine:
         plugins: Iterable[Plugin] = (),
         lender: "Engine | None" = None,
         varying_params: Collection[str] = (),
+        population: Population | None = None,
     ) -> None:
         self.model = model
         self.options = options
@@ -96,12 +99,17 @@ class Engine:
         key = stream_key(seed, stream)
         admit = None if lender else functools.partial(require_room_for_run, model, options, 0)
         lending = lender.bound if lender else None
+        if not (population or lender):
+            population = choose_population(model, options, data, params_vary=bool(varying_params))
+        self.population: Any = population
         with Budget.current() as self.budget:
             self.particles = particles or draw_particles(
                 model, options.n_particles, key, admit=admit, qmc=options.qmc
             )
+            if population:
+                self.particles = population.retiled(self.particles)
             self.bound: BoundModel = BoundModel(
-                model, self.particles, data, options.record, lending, varying_params
+                model, self.particles, data, options.record, lending, varying_params, population
             )
             self.run, parts = build_run(self.bound, options, plugins)
         self.scope = self.particles.scope
@@ -109,10 +117,16 @@ class Engine:
         # Of one step, in moves of one component of one particle.
         extra_work = parts.update_cost + self.bound.terms.work_per_particle - 1
         self.work: float = self.particles.n * (self.particles.components + extra_work)
+        if population:
+            population.connect(self)
         self._reset()
 
-    def _reset(self) -> None:
+    def _reset(self, start: Snapshot | None = None) -> None:
+        """The population's members are drawn, unless they are to come from ``start``."""
         reset(self.run, stream_key(self.seed, self._stream))
+        is_restored = start and MEMBERS in {*start.attached, *start.memory}
+        if self.population and not is_restored:
+            self.population.start(self)
         for name in self._varying_params:
             self.attached(f"params.{name}")[:] = np.reshape(self.model.params[name], (-1, 1))
 
@@ -146,13 +160,11 @@ class Engine:
             latest=self.scope.latest.copy(),
             dt=self.scope.dt,
             attached={name: read_tiles(self.attached(name), n) for name in self.bound.attached},
-            memory={
-                k: self.run.memory[at.span].tolist() for k, at in self.bound.remembered.items()
-            },
+            memory={k: self.run.memory[at.span].copy() for k, at in self.bound.remembered.items()},
         )
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._reset()
+        self._reset(snapshot)
         snapshot.put_into(self.particles)
         self.run.log_mass = snapshot.log_mass
         self.run.log_likelihood = snapshot.log_likelihood
@@ -171,6 +183,7 @@ class Engine:
         run = self.run
         self.schedule = schedule
         self._log_likelihood_before = run.log_likelihood
+        self.log_mass_before = run.log_mass
         run.data = schedule.data
         run.levels = schedule.levels
         run.inputs = schedule.inputs

@@ -12,7 +12,7 @@ whose weak error is of order Δ. `path_noise` has the matrices R⁻¹ and ΔB fo
 
 import math
 
-from fastcmv._engine.coefficients import add_column, add_value, assign_value, is_zero
+from fastcmv._engine.coefficients import Coefficient, add_column, add_value, assign_value, is_zero
 from fastcmv._engine.noise import draw_normals
 from fastcmv._engine.path_noise import draw_bridge
 from fastcmv._engine.run import Motion, Path, Run
@@ -171,7 +171,7 @@ def update_weights(run: Run, worker: Worker) -> None:
     else:
         residuals = _weigh_over_gap(run, worker)
     if path.common.rows:
-        _add_common_noise(path, worker, residuals)
+        add_common_noise(path, worker, residuals)
 
 
 @kernel
@@ -221,8 +221,20 @@ def _weigh_over_gap(run: Run, worker: Worker) -> Floats:
 
 
 @inlined
-def _add_common_noise(path: Path, worker: Worker, residuals: Floats) -> None:
-    """One source at a time: the part of ΔB that the residuals reveal, and then the hidden part."""
+def add_common_noise(path: Path, worker: Worker, residuals: Floats) -> None:
+    """To the tile's states. Also write ΔB itself, if crowds are to share it."""
+    _add_shocks(worker.x, path.common, path, worker, residuals)
+    if path.shocks.size:
+        shocks = path.shocks[worker.number]
+        fill(shocks.reshape(shocks.size), 0.0)
+        _add_shocks(shocks, path.identity, path, worker, residuals)
+
+
+@inlined
+def _add_shocks(
+    x: Floats, scale_by: Coefficient, path: Path, worker: Worker, residuals: Floats
+) -> None:
+    """x += scale_by ΔB, a source at a time: what the residuals reveal, and then the hidden part."""
     blocks, height, width = path.gain.shape
     for block in range(blocks):
         gain = path.gain[block]
@@ -240,9 +252,9 @@ def _add_common_noise(path: Path, worker: Worker, residuals: Floats) -> None:
                     if gain[i, j]:
                         add_scaled(revealed, gain[i, j], rows[i])
             if scale:
-                add_column(worker.x, scale, path.common, first + j, revealed, worker)
+                add_column(x, scale, scale_by, first + j, revealed, worker)
             if hidden[j, j]:  # a projection: if this is zero, so is its whole column
                 z = worker.noise
                 draw_normals(z, worker, Purpose.UNSEEN.value, worker.scope.step, first + j)
                 for i in range(width):
-                    add_column(worker.x, hidden[i, j], path.common, first + i, z, worker)
+                    add_column(x, hidden[i, j], scale_by, first + i, z, worker)

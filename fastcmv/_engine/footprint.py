@@ -4,6 +4,7 @@ import contextlib
 
 from fastcmv._engine.bound_model import BoundModel, DataLayout
 from fastcmv._engine.options import Options
+from fastcmv._engine.population.choice import choose_population
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import Budget, require_room
 from fastcmv._measure.particles import Particles
@@ -31,5 +32,7 @@ def require_room_for_run(
         trial.add(spare + snapshot_doubles(particles, snapshots), what)
         # Planning the terms writes to none of their memory. A fault in one is the run's to report.
         with contextlib.suppress(ModelError):
-            planned = BoundModel(model, particles, DataLayout("path", (), {}), options.record)
+            layout = DataLayout("path", (), {})
+            population = choose_population(model, options, layout)
+            planned = BoundModel(model, particles, layout, options.record, population=population)
             require_room(particles.n * planned.terms.local_rows, what)

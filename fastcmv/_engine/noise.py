@@ -9,7 +9,7 @@ from fastcmv._numba.jit import inlined, kernel
 @inlined
 def draw_normals(row: Floats, worker: Worker, purpose: int, step: int, draw: int) -> None:
     """Fill a row of the tile with each particle's own normal."""
-    if worker.quasi_normals:
+    if worker.quasi_normals and not worker.moves_members:
         worker.quasi_normals(row, worker, purpose, step, draw)
     else:
         draw_independent_normals(row, worker, purpose, step, draw)

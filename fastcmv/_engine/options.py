@@ -9,6 +9,7 @@ import numpy as np
 
 from fastcmv._data.numbers import as_float
 from fastcmv._data.steps import longest_step
+from fastcmv._errors import ModelError
 from fastcmv._kernels.resampling import METHODS
 from fastcmv._measure.term import Term
 from fastcmv._model import Model, checked_terms
@@ -28,6 +29,7 @@ class Options:
     jitter: float | bool | None = None  # None leaves it to the method
     method: str = "auto"
     qmc: bool = False
+    n_members: int | None = None  # None stands for an infinite population
 
     @classmethod
     def checked(
@@ -42,6 +44,7 @@ class Options:
         jitter: Any = None,
         method: Any = "auto",
         qmc: Any = False,
+        n_members: Any = None,
     ) -> "Options":
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
@@ -66,11 +69,38 @@ class Options:
             raise ValueError(f"qmc must be True or False, not {qmc!r}")
         n = whole_number(n_particles, "n_particles")
         record = checked_terms("record", record)
-        return cls(n, dt, resample, threshold, record, scheme, jitter, method, qmc=bool(qmc))
+        if n_members is not None:
+            n_members = whole_number(n_members, "n_members")
+            if not model.population:
+                raise ValueError("n_members is the size of a population, but the model has none")
+        if resample and threshold != 0 and model.has("sensor", "log_density"):
+            _refuse_unweighted(model)
+        return cls(
+            n,
+            dt,
+            resample,
+            threshold,
+            record,
+            scheme,
+            jitter,
+            method,
+            qmc=bool(qmc),
+            n_members=n_members,
+        )
 
     def least_ess(self, default: float = ESS_THRESHOLD) -> float:
         """The effective sample size below which to resample."""
         return self.n_particles * (default if self.ess_threshold is None else self.ess_threshold)
+
+
+def _refuse_unweighted(model: Model) -> None:
+    for name, term in model.measure.items():
+        if not term.weighted:
+            raise ModelError(
+                f"measure[{name!r}] is unweighted, but resampling would turn it into the filter's "
+                "weighted value. For the law of the crowd, whatever the data, put the term in "
+                "population=. Else give resample=None"
+            )
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

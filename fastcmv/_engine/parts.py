@@ -72,6 +72,7 @@ class RunParts:
     before_step: list[Task] = field(default_factory=list)  # the clock is set, the cloud still old
     before_move: list[TileTask] = field(default_factory=list)
     after_move: list[TileTask] = field(default_factory=list)  # the coefficients are in scratch
+    before_weighing: list[TileTask] = field(default_factory=list)  # in every sweep, moved or not
     after_merge: list[Task] = field(default_factory=list)  # of the sums, before any is read
     at_row: list[Task] = field(default_factory=list)  # the row is recorded, and not yet resampled
     resample: Callable[[], None] | None = None
@@ -82,6 +83,7 @@ class RunParts:
 
     finishes_rows_apart: bool = False  # from their last move, so the terms are known in between
     keeps_ancestors: bool = False  # in `Particles.ancestors`
+    noise_sources: int = 0  # that `normals` is asked for
     scratch_rows: int = 0
     point_size: int = 0
     varying: list[Bound] = field(default_factory=list)  # coefficients in the one loop of the move

@@ -50,6 +50,8 @@ class Path(Struct):
     increment: Floats1  # of Y over the gap
     weighs: bool  # this gap's increment tells the particles apart
     residuals: Floats3  # scratch, with a row for each channel
+    shocks: Floats3  # scratch that keeps ΔB for the particles' crowds; empty if they have none
+    identity: Coefficient  # in place of `common`, to write the shocks
     # What a particle keeps between the steps of one gap. Both are empty while gaps have one step.
     carry: Floats3
     gained: Floats3  # one row: the log-weight that it gains at the gap's end
@@ -86,6 +88,7 @@ class Run(Struct):
     update_weights: TileTask | None
     settle_owed: Callable[["Run", Worker, Floats2], None] | None
     finish_move: TileTask | None
+    before_weighing: list[TileTask]
     log_density: TileLoop | None
     sum_tile: Callable[[Sums, Particles, Worker], None]
     merge: Callable[[Sums, Particles], None]

@@ -83,6 +83,8 @@ def _sweep_tiles(part: int, parts: int, run: Run) -> None:
                 run.finish_move(run, worker)
             if run.checks_states:
                 require_finite(worker)
+        for i in range(len(run.before_weighing)):
+            run.before_weighing[i](run, worker)
         if run.weighs_sample and run.log_density:
             run.log_density(worker, worker.scratch)
             add_scaled(worker.log_weights, 1.0, worker.scratch[0])

@@ -29,6 +29,7 @@ class Worker(Frame):
     weights: Floats1
     temporary: Floats1  # a row that holds nothing from one call to the next
     work: Floats1  # for the bits that normals are made from
+    moves_members: bool  # of a population, whose noise is never quasi-random
     # With qmc, what stands in for `draw_normals`: of a row, the worker, purpose, step and draw.
     quasi_normals: Callable[[Floats1, "Worker", int, int, int], None] | None
 
@@ -52,10 +53,10 @@ class Particles(Struct):
     workers: list[Worker]
     threads: int
 
-    def __init__(self, n: int, shape: Shape) -> None:
+    def __init__(self, n: int, shape: Shape, largest_tile: int = 1024) -> None:
         self.shape = shape
         self.components = math.prod(shape)
-        self.tile_size = tile_size(self.components)
+        self.tile_size = min(tile_size(self.components), largest_tile)
         self.tiles = -(-n // self.tile_size)
         self.n_workers = min(MAX_THREADS, self.tiles)
         super().__init__(
@@ -167,6 +168,7 @@ def select_tile(worker: Worker, particles: Particles, tile: int) -> None:
     """Point a worker at a tile."""
     size = particles.x.shape[2]
     worker.tile = tile
+    worker.moves_members = False
     worker.first = tile * size
     worker.lanes = min(size, particles.n - worker.first)
     worker.x = particles.x[tile]

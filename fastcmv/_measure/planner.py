@@ -40,8 +40,10 @@ class TermPlanner:
 
     def __init__(self, particles: Particles, params: Bundle, example: Example) -> None:
         self.particles = particles
+        self.sources = particles.n  # the first so many are the cloud; the rest only read its terms
         self._params = params
         self.example = example
+        self.data: dict[str, Argument] = {}  # where the functions find ``y`` and ``c``
         self.measure: dict[str, Slot] = {}
         self.bound: list[Bound] = []  # the functions of all the terms
         self.label = ""  # of the term being built, for messages
@@ -55,10 +57,16 @@ class TermPlanner:
         self._passes: list[Callable[[], None]] = []
         self._probes: list[Callable[[Particles], None]] = []
 
-    def add_measure(self, terms: Mapping[str, Term]) -> None:
+    def for_cloud(self, particles: Particles, params: Bundle | None = None) -> "TermPlanner":
+        """A planner with no terms yet, for another cloud of the same model."""
+        planner = TermPlanner(particles, params or self._params, self.example)
+        planner.data = dict(self.data)
+        return planner
+
+    def add_measure(self, terms: Mapping[str, Term], argument: str = "measure") -> None:
         """Add the model's own terms. Later functions can read each as ``m.name``."""
         for name, term in terms.items():
-            self.measure[name] = self.add_term(f"measure[{name!r}]", term)
+            self.measure[name] = self.add_term(f"{argument}[{name!r}]", term)
 
     def add_term(self, label: str, term: Term) -> Slot:
         """Add a term, and say where its value will be. ``label`` names it in messages."""
@@ -89,7 +97,9 @@ class TermPlanner:
             "p": self._params,
         }
         named = function.renamed(f"the function of {self.label}")
-        self.bound.append(bind(named, available | others, example or self.example, out_shapes))
+        self.bound.append(
+            bind(named, available | self.data | others, example or self.example, out_shapes)
+        )
         return self.bound[-1]
 
     def whole_cloud_terms(self) -> Bundle:
@@ -130,6 +140,10 @@ class TermPlanner:
         if "probe" in fields:
             self._probes.append(functools.partial(fields["probe"], task))
         return task
+
+    def add_pass(self, procedure: Callable[[], None]) -> None:
+        """Add a pass that reads no other rank's particles, and whose task is its own affair."""
+        self._passes.append(procedure)
 
     def reserve(self, shape: Shape) -> Slot:
         """Room for one value for the whole cloud."""

@@ -27,13 +27,19 @@ Left free to fuse, LLVM may take either product of ``a * b - c * d``, and copies
 
 
 class Term(abc.ABC):
-    """A functional of the cloud, for ``measure=`` or ``record=``."""
+    """A functional of the cloud, for ``measure=``, ``population=`` or ``record=``."""
 
     per_particle = False  # whether each particle gets its own value
+    weighted = True  # else every particle counts alike
 
     @abc.abstractmethod
     def build(self, planner: "TermPlanner") -> Slot:
         """Arrange for the term to be computed, and say where its value will be."""
+
+    def names(self, *arguments: str) -> bool:
+        """Whether any of its functions names any of these arguments."""
+        functions = [each for each in vars(self).values() if isinstance(each, UserFunction)]
+        return any(function.names(*arguments) for function in functions)
 
     def _function(self, given: Any, allowed: tuple[str, ...] = TERM_ARGUMENTS) -> Any:
         """Wrap an optional function that may name the ``allowed`` arguments. None stands for x."""

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fastcmv._engine.bound_model import DataLayout
 from fastcmv._engine.engine import Engine
+from fastcmv._engine.options import Options
 from fastcmv._engine.parts import RunParts
+from fastcmv._engine.population.choice import own_cloud_serves
 from fastcmv._engine.run import Run
 from fastcmv._errors import ModelError
 from fastcmv._kernels.moments import FIRST, TOTAL
@@ -24,6 +27,7 @@ from fastcmv._measure.particles import Particles
 from fastcmv._measure.planner import TermPlanner
 from fastcmv._measure.sums import Sums, SumsPass, merge, run_sums_pass
 from fastcmv._measure.term import Pass, Term
+from fastcmv._model import Model
 from fastcmv._mpi import binned, quantiles
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._mpi.resampling import Resampling
@@ -47,6 +51,19 @@ def require_poolable(argument: str, terms: Mapping[str, Term], n: int) -> None:
             )
         if isinstance(term, _BINNED) and n <= MOST_EXACT:
             raise ModelError(f"{what} needs more than {MOST_EXACT} particles with comm=")
+
+
+def require_poolable_population(model: Model, options: Options) -> None:
+    """Members need no other rank: crowds follow their particles, and a shared cloud is on all."""
+    if own_cloud_serves(model, options, DataLayout("path", (), {})) and not model.has(
+        "log_density"
+    ):
+        require_poolable("population", model.population, options.n_particles)
+    elif model.population and any(term.per_particle for term in model.measure.values()):
+        raise ModelError(
+            "with comm=, a population's members cannot read a term of measure that has a value "
+            "for each particle, since that needs all the particles in one process"
+        )
 
 
 class RankEngine(Engine):

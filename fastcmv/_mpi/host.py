@@ -19,7 +19,7 @@ from fastcmv._kernels.random import NORMAL_BLOCK
 from fastcmv._measure.particles import Particles
 from fastcmv._model import Model
 from fastcmv._mpi import storage
-from fastcmv._mpi.engine import RankEngine, require_poolable
+from fastcmv._mpi.engine import RankEngine, require_poolable, require_poolable_population
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._mpi.share import CloudShare
 from fastcmv._numba.arrays import Integers
@@ -52,6 +52,7 @@ class RankHost(Host):
 
     def admit(self, model: Model, options: Options) -> None:
         require_poolable("measure", model.measure, options.n_particles)
+        require_poolable_population(model, options)
         require_poolable("record", options.record, options.n_particles)
         self._edges = self._cut(options.n_particles)
         self._span = range(*self._edges[self._ranks.rank :][:2])
@@ -79,6 +80,14 @@ class RankHost(Host):
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return RankEngine(self._ranks, self._edges, *arguments, **options)
 
+    def gathered(self, snapshot: Snapshot) -> Snapshot:
+        def whole(share: Any) -> Any:
+            return None if share is None else np.concatenate(self._ranks.collect(share))
+
+        attached = {name: whole(share) for name, share in snapshot.attached.items()}
+        x = whole(snapshot.x)
+        return snapshot._replace(x=x, log_weights=whole(snapshot.log_weights), attached=attached)
+
     def cloud(self, snapshot: Snapshot) -> Any:
         x, log_weights, log_total = snapshot[:3]
         return CloudShare(
@@ -94,7 +103,7 @@ class RankHost(Host):
 
 def _definition(model: Model) -> Any:
     """With the code of its functions and all that they read, and the order of its terms."""
-    return identity.ingredients(model), list(model.measure)
+    return identity.ingredients(model), list(model.terms)
 
 
 def _initial(model: Model, n: int) -> Any:

@@ -7,13 +7,14 @@ from fastcmv._compiler.names import by_name
 from fastcmv._engine.bound_model import flat_params
 from fastcmv._engine.cloud import require_shape
 from fastcmv._engine.engine import Engine
+from fastcmv._engine.population.choice import MEMBERS
 from fastcmv._engine.run import Run
 from fastcmv._engine.step import reset, step
 from fastcmv._kernels.rows import copy, copy_rows
 from fastcmv._kernels.seeds import Stream, stream_key
 from fastcmv._measure.particles import copy_from_tiles, copy_into_tiles
 from fastcmv._model import Model
-from fastcmv._numba.arrays import Floats2, Floats3, Integers1
+from fastcmv._numba.arrays import Floats1, Floats2, Floats3, Integers1
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.structs import Struct
 from fastcmv._result import Result
@@ -29,6 +30,13 @@ class Batch(Struct):
     log_weights: Floats2
     equal: Integers1
     log_total: float  # at the start
+    # The states of a population's members at the start: a row for each particle if they are
+    # attached to it, and else one row. A population takes the first of the rows or of the memory.
+    members: Floats3
+    members_attached: bool
+    # Where the runs continue a filter: its last observation, and the number of its rows.
+    latest: Floats1
+    first_row: int
     tables: Floats3
     done: int
 
@@ -45,6 +53,10 @@ class Batch(Struct):
             log_total=particles.log_total,
             tables=np.empty((count, *engine.run.table.shape)),
         )
+        self.members_attached = MEMBERS in engine.bound.attached
+        slot = (engine.bound.attached | engine.bound.remembered).get(MEMBERS)
+        rows = particles.n if self.members_attached else 1
+        self.members = np.empty((count, rows, slot.size if slot else 0))
         self._engine = engine
         self._seeds = [engine.seed]
         self._states = self.x.reshape(count, particles.n, *particles.shape)
@@ -62,6 +74,8 @@ class Batch(Struct):
             require_shape(block, self._engine.particles)
             states[first : first + len(block)] = block
             first += len(block)
+        if self.members.size:
+            self.members[at] = self._engine.population.draw(model, key)
         self._seeds.append(seed)
 
     def results(self) -> list[Result]:
@@ -88,12 +102,12 @@ def advance_batch(batch: Batch, steps: int) -> int:
             batch.done += 1
             if batch.done == len(batch.keys):
                 break
-            _start_run(batch, batch.done)
+            start_run(batch, batch.done)
     return len(batch.keys) - batch.done
 
 
-@inlined
-def _start_run(batch: Batch, at: int) -> None:
+@kernel
+def start_run(batch: Batch, at: int) -> None:
     particles = batch.run.particles
     copy_into_tiles(particles.x, np.int64(0), batch.x[at])
     copy(particles.log_weights, batch.log_weights[at])
@@ -101,6 +115,12 @@ def _start_run(batch: Batch, at: int) -> None:
     particles.log_total = batch.log_total
     copy(particles.scope.params, batch.params[at])
     reset(batch.run, batch.keys[at])
+    if batch.members_attached:
+        copy_into_tiles(particles.attached, np.int64(0), batch.members[at])
+    else:
+        copy(batch.run.memory[: batch.members.shape[2]], batch.members[at, 0])
+    copy(particles.scope.latest[: batch.latest.size], batch.latest)
+    particles.scope.row = batch.first_row
 
 
 @inlined

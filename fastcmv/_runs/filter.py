@@ -1,5 +1,6 @@
 """The filter: whole, or a piece of data at a time."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -15,17 +16,18 @@ from fastcmv._engine.bound_model import DataLayout, size_of
 from fastcmv._engine.cloud import Snapshot
 from fastcmv._engine.engine import Engine, ScheduledData, schedule_data
 from fastcmv._engine.footprint import require_room_for_run, snapshot_doubles
-from fastcmv._engine.options import Options
+from fastcmv._engine.options import Options, whole_number
+from fastcmv._engine.population.choice import MEMBERS, NoiseHidden
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import Budget
 from fastcmv._kernels.seeds import Stream, stream_key
 from fastcmv._measure.term import Term
-from fastcmv._model import Model
+from fastcmv._model import Model, checked_terms
 from fastcmv._result import Result
 from fastcmv._runs import identity
 from fastcmv._runs.checkpoint import Checkpoint
-from fastcmv._runs.forecast import forecast_options, run_forecast
+from fastcmv._runs.forecast import Forecast, Outlook, run_forecast
 from fastcmv._runs.host import host_for
 
 
@@ -55,13 +57,24 @@ class Filter:
         jitter: float | bool | None = None,
         method: str = "auto",
         qmc: bool = False,
+        n_members: int | None = None,
         progress: Progress = "auto",
         comm: Any = None,
     ) -> None:
         self._host = host_for(comm)
         with self._host.together():
             options = Options.checked(
-                model, n_particles, dt, resample, ess_threshold, record, scheme, jitter, method, qmc
+                model,
+                n_particles,
+                dt,
+                resample,
+                ess_threshold,
+                record,
+                scheme,
+                jitter,
+                method,
+                qmc,
+                n_members=n_members,
             )
             self._begin(model, options, self._host.settle_seed(seed), progress)
             key = stream_key(self._seed, Stream.FILTER)
@@ -147,24 +160,41 @@ class Filter:
         self,
         times: Any,
         *,
+        n_paths: int = 1000,
+        record: Mapping[str, Term] | None = None,
         quantiles: Any = (0.05, 0.5, 0.95),
         dt: float | None = None,
         inputs: Any = None,
-    ) -> Result:
+    ) -> Forecast:
         """The law of the state at later ``times``, given the data so far. The filter is unchanged.
 
-        ``records["quantiles"]`` has the ``quantiles``, unless that is None. The longest step is
-        ``dt``: by default the filter's own, or on a path without one the length of its last step.
+        Args:
+            n_paths: the simulated futures in ``y``. If the model reads the data to come, through
+                ``m`` or ``y``, the forecast is an average over them.
+            record: terms to record beside the filter's own.
+            quantiles: these go to ``records["quantiles"]``, unless they are None.
+            dt: the longest step: by default the filter's own, or on a path without one the length
+                of its last step.
+            inputs: the future values, which an input needs if it has varied.
         """
         with self._host.together():
             if self._clock is None:
                 raise ValueError("a forecast starts from the last observation: call update first")
-            snapshot = self._kept()
-            options = forecast_options(self._model, self._options, snapshot, quantiles, dt)
-            start = self._clock, snapshot
-            return run_forecast(
-                self._host, self._model, options, self._seed, start, times, inputs, self._progress
+            record = {**self._options.record, **checked_terms("record", record)}
+            outlook = Outlook.of(
+                model=self._model,
+                options=dataclasses.replace(self._options, record=record),
+                seed=self._seed,
+                clock=self._clock,
+                snapshot=self._kept(),
+                times=times,
+                quantiles=quantiles,
+                dt=dt,
+                inputs=inputs,
+                n_paths=whole_number(n_paths, "n_paths"),
+                progress=self._progress,
             )
+            return run_forecast(self._host, outlook)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. The file is replaced whole or not at all."""
@@ -221,7 +251,7 @@ class Filter:
         self._clock = saved.clock
         self._snapshot = saved.snapshot
         if saved.clock is not None:
-            self._engine = self._build(saved.clock)
+            self._engine = self._build(saved.clock, has_crowds=MEMBERS in saved.snapshot.attached)
             self._engine.restore(saved.snapshot)
         identity.require_same(saved.model, self._description(), path)
 
@@ -236,15 +266,30 @@ class Filter:
             self._rebuild(data.clock, self._kept())
         engine = self._engine = self._engine or self._build(data.clock)
         engine.load(data.schedule)
-        engine.walk(self._progress)
+        try:
+            engine.walk(self._progress)
+        except NoiseHidden:
+            engine = self._go_on_with_crowds(engine, data)
         snapshot = engine.snapshot(copy=copy)
         return engine.checked_result(self._host.cloud(snapshot)), snapshot
 
-    def _build(self, clock: Clock) -> Engine:
-        layout = DataLayout.of(clock)
+    def _go_on_with_crowds(self, stopped: Engine, data: ScheduledData) -> Engine:
+        """The cloud has been the population so far, so the crowds are drawn from it."""
+        from fastcmv._engine.population.crowds import take_over
+
+        snapshot = stopped.snapshot(copy=False)
+        self._particles = snapshot.particles(self._options.n_particles)
+        engine = self._engine = self._build(data.clock, has_crowds=True)
+        take_over(engine, stopped, self._host.gathered(snapshot).cloud())
+        engine.walk(self._progress)
+        return engine
+
+    def _build(self, clock: Clock, *, has_crowds: bool = False) -> Engine:
+        layout = DataLayout.of(clock)._replace(hides_noise=has_crowds)
         engine = self._host.engine(
             self._model, self._options, layout, self._seed, particles=self._particles
         )
+        self._particles = engine.particles
         copies = snapshot_doubles(self._particles, self._SNAPSHOTS, size_of(engine.bound.attached))
         held = self._snapshot.x.size if self._snapshot else 0
         engine.budget.add(copies - held, f"n_particles = {self._options.n_particles}")
@@ -253,13 +298,15 @@ class Filter:
     def _rebuild(self, clock: Clock, snapshot: Snapshot) -> None:
         """A path's first missing Y needs an engine whose particles carry more."""
         self._particles = snapshot.particles(self._options.n_particles)
-        self._engine = self._build(clock)
+        self._engine = self._build(clock, has_crowds=MEMBERS in snapshot.attached)
         self._engine.restore(snapshot)
 
     def _rewind(self, snapshot: Snapshot) -> None:
         if self._clock is None or self._engine is None:  # the next data may be of another kind
             self._particles = snapshot.particles(self._options.n_particles)
             self._engine = None
+        elif (MEMBERS in self._engine.bound.attached) != (MEMBERS in snapshot.attached):
+            self._rebuild(self._clock, snapshot)
         else:
             self._engine.restore(snapshot)
 
@@ -288,6 +335,7 @@ def run_filter(
     jitter: float | bool | None = None,
     method: str = "auto",
     qmc: bool = False,
+    n_members: int | None = None,
     inputs: Any = None,
     progress: Progress = "auto",
     comm: Any = None,
@@ -309,6 +357,9 @@ def run_filter(
         method: "bootstrap" is the papers' scheme, and "guided" steers every row's moves by its
             data. "auto" is the first, with guiding and jitter only where it would fail.
         qmc: quasi-random particles, which in one to three dimensions are far more accurate.
+        n_members: the size of the model's population. By default it is infinite, and stands as a
+            cloud of ``n_particles``, or as a crowd of 128 for each particle if the common noise is
+            hidden.
         inputs: controls and covariates, which the model's functions read as ``c``.
         progress: "auto" shows a bar on long runs at a terminal or in a notebook.
         comm: an mpi4py communicator, whose ranks share the particles. Each gets the same rows, and
@@ -326,6 +377,7 @@ def run_filter(
         jitter=jitter,
         method=method,
         qmc=qmc,
+        n_members=n_members,
         progress=progress,
         comm=comm,
     )

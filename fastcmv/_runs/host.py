@@ -45,6 +45,10 @@ class Host:
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         return Engine(*arguments, **options)
 
+    def gathered(self, snapshot: Snapshot) -> Snapshot:
+        """That of the whole cloud, on every process."""
+        return snapshot
+
     def cloud(self, snapshot: Snapshot) -> Cloud:
         return snapshot.cloud()
 

@@ -105,7 +105,7 @@ def _shapes(bound: Bound) -> Shapes:
 def _guessed_shapes(function: UserFunction, model: Model, state: Shape) -> Shapes:
     """Until there is data, take each term to be like the state, and the rest to be numbers."""
     shapes: dict[str, Any] = dict.fromkeys(_LIKE_STATE, state)
-    shapes["m"] = tuple((name, state) for name in model.measure)
+    shapes["m"] = tuple((name, state) for name in model.terms)
     shapes["p"] = tuple((name, np.shape(value)) for name, value in model.params.items())
     shapes["c"] = tuple((name, ()) for name in function.python.__code__.co_names)
     return tuple((k, shapes.get(k, ())) for k in function.arguments if function.names(k))
@@ -117,7 +117,7 @@ def _describe_as_version_1(model: Model, functions: Collection[Bound]) -> dict[s
         "the parts": sorted(model.parts),
         "reset": list(model.reset),
         "the parameters": sorted(f"{k} {np.shape(v)}" for k, v in model.params.items()),
-        "the measure terms": sorted(f"{k} {type(v).__name__}" for k, v in model.measure.items()),
+        "the measure terms": sorted(f"{k} {type(v).__name__}" for k, v in model.terms.items()),
     }
     for name, part in model.parts.items():
         if isinstance(part, np.ndarray):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from fastcmv._engine.diagnosis import warn_of_collapse
 from fastcmv._engine.engine import Engine, ScheduledData
+from fastcmv._engine.population.choice import NoiseHidden, most_states
 from fastcmv._engine.progress import SLICE, Progress, check_progress, next_slice, progress_bar
 from fastcmv._engine.run import ESS
 from fastcmv._numba.threads import MAX_THREADS, WORK_PER_THREAD, reserve_threads
@@ -139,7 +140,8 @@ class _RunQueue:
         for group in self._small:
             data = group.scheduled()
             steps = int(data.schedule.steps.sum()) + 1
-            fitting = _BATCH_WORK / (steps * (group.options.n_particles + _STEP_WORK))
+            states = most_states(group.requests[0].model, group.options)
+            fitting = _BATCH_WORK / (steps * (states + _STEP_WORK))
             first = 0
             while first < len(group.requests):
                 size = math.ceil(min(_BATCH_RUNS, fitting, left / (2 * threads)))
@@ -201,7 +203,7 @@ class _BatchRunner:
         return batch
 
     def _walk(self, batch: Batch) -> bool:
-        """Whether it got to the end."""
+        """Whether it got as far as it can."""
         try:
             while not self._pool.stopped:
                 began = time.perf_counter()
@@ -209,6 +211,8 @@ class _BatchRunner:
                     return True
                 self._slice_steps = next_slice(self._slice_steps, time.perf_counter() - began)
             return False
+        except NoiseHidden:  # only a `Filter` can go on with crowds
+            return True
         except Exception:
             failed = self._group.requests[batch.done]
             self._engine.seed = failed.seed
@@ -218,6 +222,10 @@ class _BatchRunner:
     def _collect(self, batch: Batch) -> None:
         queue = self._queue
         group = self._group
+        if batch.done < len(group.requests):
+            queue.large.append(group)
+            queue.total -= len(group.requests)
+            return
         for request, result in zip(group.requests, batch.results(), strict=True):
             queue.results[request.number] = result
         ess = batch.tables[:, ESS].min(axis=1)

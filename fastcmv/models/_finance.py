@@ -84,7 +84,7 @@ class DefaultContagion(ReadyModel):
             common_diffusion=lambda p: (p.sigma * p.rho, 0.0, 0.0),
             after_step=_absorb,
             initial=lambda p: (p.x0, 0.0, 0.0),
-            measure={"loss": Mean(lambda x: x[1])},
+            population={"loss": Mean(lambda x: x[1])},
             params={"contagion": contagion, "mu": mu, "sigma": sigma, "rho": rho, "x0": x0},
         )
 
@@ -151,7 +151,7 @@ class LocalStochasticVolatility(ReadyModel):
         super().__init__(
             **_volatility_coefficients(surface),
             initial=lambda p: (math.log(p.spot), 0.0),
-            measure={"variance": variance},
+            population={"variance": variance},
             params={"level": level, "spot": spot, **factor},
         )
         self._is_flat = surface is _flat

@@ -25,7 +25,7 @@ class Kuramoto(ReadyModel):
             drift=lambda x, m, p: p.coupling * (m.wave[1] * np.cos(x) - m.wave[0] * np.sin(x)),
             diffusion=lambda p: p.sigma,
             initial=initial,
-            measure={"wave": Mean(lambda x: (np.cos(x), np.sin(x)))},
+            population={"wave": Mean(lambda x: (np.cos(x), np.sin(x)))},
             params={"coupling": coupling, "sigma": sigma},
         )
 
@@ -63,7 +63,7 @@ class RankBased(ReadyModel):
             drift=lambda m, p: p.strength * (1 - 2 * m.rank),
             diffusion=lambda p: p.sigma,
             initial=initial,
-            measure={"rank": Rank()},
+            population={"rank": Rank()},
             params={"strength": strength, "sigma": sigma},
         )
 

@@ -111,7 +111,7 @@ class SystemicRisk(ReadyModel):
             diffusion=lambda p: p.sigma * np.sqrt(1 - p.rho**2),
             common_diffusion=lambda p: p.sigma * p.rho,
             initial=lambda p: p.x0,
-            measure={"mean": Mean()},
+            population={"mean": Mean()},
             params={"rate": rate, "sigma": sigma, "rho": rho, "x0": x0},
         )
 

@@ -190,7 +190,7 @@ def convergence_in_particles(
 
     def design(data: Observations) -> Design:
         fine = plan_steps(model, data, dt, inputs)
-        if not model.measure:
+        if not model.terms:
             raise ValueError(
                 "the model has no measure terms, so each particle equals its twin; for the error "
                 "of its estimates use fc.studies.advise"
@@ -254,7 +254,7 @@ def convergence_in_both(
             (n, [coarse_grid(model, data, fine, span / n, inputs, f"n_particles = {n}")])
             for n in sizes
         ]
-        if not model.measure:
+        if not model.terms:
             return Design(fine, groups)
         return _with_true_measure(Design(fine, groups), data, exact, reference)
 

@@ -51,6 +51,7 @@ class _PilotTerms(Struct):
     values: Floats1  # of the whole cloud
     offsets: Floats1  # of those from the pilot's
     calibrated: bool
+    follow_population: Callable[[Run, Worker, bool], None] | None  # does the same for its moments
 
 
 class _Pilot(Struct):
@@ -91,6 +92,8 @@ def add_automatic_steps(parts: RunParts) -> None:
         terms.sums = bound.each_step.sums.for_tiles(1)
         terms.sums.weighted = False
         terms.values, terms.offsets = np.zeros((2, bound.n_measured))
+        if bound.population:
+            terms.follow_population = bound.population.follower(parts)
         follow_terms = functools.partial(_follow_terms, terms)
     pilot = _Pilot(
         probe=RateProbe(particles, 1, follow_terms),
@@ -219,6 +222,8 @@ def _follow_terms(terms: _PilotTerms, run: Run, worker: Worker) -> None:
         if not terms.calibrated:
             terms.offsets[i] = terms.values[i] - values[i]
         values[i] += terms.offsets[i]
+    if terms.follow_population:
+        terms.follow_population(run, worker, terms.calibrated)
     terms.calibrated = True
     refresh(run.motion.drift, worker)
 
