@@ -31,8 +31,10 @@ Shapes = tuple[tuple[str, Any], ...]
 _PROBES = 96  # more find rarer branches, and lengthen the first save and the header
 _NUDGE = 1e-6  # of a constant: far above rounding, and unlikely to carry a threshold past a probe
 _TREMOR = 1e-11  # of the arguments: what this does to an answer, rounding may do too
+_ROUNDING = 1e-14  # the least tolerance, for an answer that cancels to zero
 _MOST_LINES = 20_000  # of one call, since a loop may never end at arguments that no run has
 _SHORT_ARRAY = 64  # up to this size each element counts as a constant; a longer one is a table
+# Small counts, and then sizes that are unlikely to be anyone's threshold.
 _SIZES = np.r_[0.0, 1.0, 2.0, 3.0, 1.07 * 10.0 ** np.r_[-9, -6, -3:4:0.5, 4, 6, 9]]
 _BUNDLES = ("m", "p", "c")
 
@@ -46,7 +48,8 @@ class Behaviour(NamedTuple):
 
 def checksum(value: Any) -> float:
     """A sum in which each place has its own weight. Unlike a hash, it forgives rounding."""
-    flat = np.nan_to_num(np.ravel(value).astype(float, casting="same_kind"), False, np.nan, 7, -11)
+    flat = np.ravel(value).astype(float, casting="same_kind")  # a complex result is no answer
+    flat = np.nan_to_num(flat, nan=np.nan, posinf=7.0, neginf=-11.0)  # any marks would do
     return float(np.sum(flat * (1 + np.arange(flat.size) * math.pi % 1)))
 
 
@@ -59,17 +62,24 @@ def behaviour(function: UserFunction, shapes: Shapes) -> Behaviour:
         hidden = [each for each in constants if _is_hidden(each, function, probes, plain)]
         answers = []
         shaken = []
+        # Just below each, on it, just above, and well into its branch.
         near_hidden = np.outer(hidden, [0.999, 1.0, 1.001, 1.6]).ravel()
         for sizes in [_SIZES, np.r_[near_hidden, 0.3]] if hidden else [_SIZES]:
             answers += list(_Probes(shapes, sizes).answers(function))
             shaken += list(_Probes(shapes, sizes, _TREMOR).answers(function))
-        tolerances = 10 * np.abs(np.subtract(answers, shaken)) + 1e-11 * np.abs(answers) + 1e-14
+        tolerances = (
+            10 * np.abs(np.subtract(answers, shaken)) + _TREMOR * np.abs(answers) + _ROUNDING
+        )
     return Behaviour(answers, tolerances.tolist(), hidden, tables)
 
 
 def _is_hidden(size: float, function: UserFunction, probes: "_Probes", plain: list[float]) -> bool:
-    pairs = zip(plain, probes.answers(function, nudged=size), strict=True)
-    return all(math.isnan(old) or math.isclose(old, new, rel_tol=1e-9) for old, new in pairs)
+    def shows(step: float) -> bool:
+        pairs = zip(plain, probes.answers(function, size, step), strict=True)
+        return not all(math.isnan(a) or math.isclose(a, b, rel_tol=1e-9) for a, b in pairs)
+
+    # A whole number may be a count or a shift, which a small nudge leaves as it is.
+    return not (shows(size * _NUDGE) or (size.is_integer() and shows(1) and shows(-1)))
 
 
 class _Probes:
@@ -79,11 +89,14 @@ class _Probes:
         self._shapes = shapes
         self._numbers = functools.cache(functools.partial(_numbers, sizes, tremor))
 
-    def answers(self, function: UserFunction, nudged: float | None = None) -> Iterator[float]:
-        copier = FunctionCopier(lambda value: _nudge(value, nudged))
+    def answers(
+        self, function: UserFunction, size: float = 0.0, step: float = 0.0
+    ) -> Iterator[float]:
+        """With its constants of that ``size`` moved away from zero by ``step``."""
+        copier = FunctionCopier(lambda value: _nudge(value, size, step))
         python = copier.function(function.python)
         for copy in copier.copies:
-            copy.__code__ = _nudge(copy.__code__, nudged)
+            copy.__code__ = _nudge(copy.__code__, size, step)
         codes = {code for copy in copier.copies for code in code_objects(copy.__code__)}
         for probe in range(_PROBES):
             arguments = {name: self._argument(name, shape, probe) for name, shape in self._shapes}
@@ -108,7 +121,7 @@ class _Probes:
 def _numbers(sizes: Floats, tremor: float, name: str) -> Floats:
     """A row for each probe. It is repeated to fill an argument that is longer."""
     random = np.random.RandomState(zlib.crc32(name.encode()))
-    shape = (_PROBES, 37)
+    shape = (_PROBES, 37)  # a prime, so that the rows of a matrix differ
     tame = random.uniform(0.25, 0.75, shape)
     wild = random.choice(sizes, shape) * random.choice([-1, 1], shape)
     # Few functions are defined everywhere, so most probes have some arguments that are tame.
@@ -148,22 +161,24 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
-def _nudge(value: Any, size: float | None) -> Any:
-    """A constant, or code, with the numbers of this size made a little larger."""
+def _nudge(value: Any, size: float, step: float) -> Any:
+    """A constant, or code, with the numbers of this size made larger by ``step``."""
+    if not step:
+        return value
     if isinstance(value, types.CodeType):
-        constants = _nudge(value.co_consts, size)
+        constants = _nudge(value.co_consts, size, step)
         code = bytearray(value.co_code)
         for each in dis.get_instructions(value):
             # From Python 3.14 on, a small integer is part of its instruction.
             if each.opname == "LOAD_SMALL_INT" and each.argval == size and len(constants) < 256:
                 code[each.offset : each.offset + 2] = dis.opmap["LOAD_CONST"], len(constants)
-                constants += (_nudge(each.argval, size),)
+                constants += (_nudge(each.argval, size, step),)
         return value.replace(co_consts=constants, co_code=bytes(code))
     if type(value) is tuple:
-        return tuple(_nudge(each, size) for each in value)
+        return tuple(_nudge(each, size, step) for each in value)
     numeric = _is_number(value) or (_is_array(value) and value.size <= _SHORT_ARRAY)
     if numeric and np.any(np.abs(value) == size):
-        return value * np.where(np.abs(value) == size, 1 + _NUDGE, 1)
+        return value + np.sign(value) * (np.abs(value) == size) * step
     return value
 
 

@@ -156,6 +156,7 @@ def test_a_changed_function_is_refused_wherever_the_change_lies(tmp_path, saved,
         (lambda x: x - 0.3 * x, lambda x: 0.7 * x),
         (lambda x, m: 3 * x - 3 * m.mean, lambda m, x: (x - m.mean) * 3.0),
         (lambda x: np.sin(x / 10) ** 2, lambda x: 1 - np.cos(0.1 * x) * np.cos(0.1 * x)),
+        (lambda x: np.roll(np.array([x, -x, x]), 2)[0], lambda x: -x),
         (capped(40), lambda x: -40.0 if x > 40 else -x),
     ],
 )
