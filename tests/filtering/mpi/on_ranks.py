@@ -15,6 +15,7 @@ import pytest
 from mpi4py import MPI
 
 import fastcmv as fc
+from fastcmv._mpi import storage
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._runs import checkpoint
 from tests.oracles import linear_gaussian
@@ -296,6 +297,21 @@ def check_checkpoints_and_forecasts():
         fc.Filter.load(file, model, comm=COMM)
     with pytest.raises(FileNotFoundError):
         live.save(FOLDER / "no" / "folder.npz")
+
+
+def check_attached_rows_go_through_a_checkpoint():
+    file = FOLDER / "attached.npz"
+    fc.Filter(linear(), N, seed=3, comm=COMM).save(file)
+    edges = np.linspace(0, N, COMM.size + 1).astype(int)
+    whole = np.arange(3.0 * N).reshape(N, 3)
+    own = whole[edges[COMM.rank] : edges[COMM.rank + 1]]
+    with (ranks := Ranks(COMM)).together():
+        saved = storage.read(ranks, lambda n: edges, file)
+        snapshot = saved.snapshot._replace(attached={"a": own}, memory={"b": [0.5]})
+        storage.write(ranks, edges, file, saved._replace(snapshot=snapshot))
+        loaded = storage.read(ranks, lambda n: edges, file).snapshot
+    np.testing.assert_equal((loaded.attached, loaded.memory), ({"a": own}, {"b": [0.5]}))
+    np.testing.assert_equal(checkpoint.read(file).snapshot.attached["a"], whole)
 
 
 def check_run_many():
