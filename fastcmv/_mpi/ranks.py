@@ -94,7 +94,8 @@ class Ranks:
 
     def send(self, parcels: dict[int, Floats]) -> Floats:
         """Send each array to its rank. Returns what arrives, flat, in the order of the ranks."""
-        sent, due = np.zeros((2, self.size), np.int64)
+        sent = np.zeros(self.size, np.int64)  # how many numbers go to each rank
+        due = np.zeros(self.size, np.int64)  # and come from it
         sent[list(parcels)] = [parcel.size for parcel in parcels.values()]
         outgoing = np.concatenate([(), *(parcels[rank].ravel() for rank in sorted(parcels))])
         self._roll_call()

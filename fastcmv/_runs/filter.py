@@ -26,9 +26,9 @@ from fastcmv._measure.term import Term
 from fastcmv._model import Model, checked_terms
 from fastcmv._result import Result
 from fastcmv._runs import identity
+from fastcmv._runs.backend import backend_for
 from fastcmv._runs.checkpoint import Checkpoint
 from fastcmv._runs.forecast import Forecast, Outlook, run_forecast
-from fastcmv._runs.host import host_for
 
 
 class Filter:
@@ -61,8 +61,8 @@ class Filter:
         progress: Progress = "auto",
         comm: Any = None,
     ) -> None:
-        self._host = host_for(comm)
-        with self._host.together():
+        self._backend = backend_for(comm)
+        with self._backend.together():
             options = Options.checked(
                 model,
                 n_particles,
@@ -76,18 +76,18 @@ class Filter:
                 qmc,
                 n_members=n_members,
             )
-            self._begin(model, options, self._host.settle_seed(seed), progress)
+            self._begin(model, options, self._backend.settle_seed(seed), progress)
             key = stream_key(self._seed, Stream.FILTER)
             admit = functools.partial(require_room_for_run, model, options, self._SNAPSHOTS)
             with Budget():
-                self._particles = self._host.draw(model, options, key, admit)
+                self._particles = self._backend.draw(model, options, key, admit)
 
     def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
         check_progress(progress)
-        self._host.admit(model, options)
+        self._backend.admit(model, options)
         self._model = model
         self._options = options
-        self._progress = self._host.progress(progress)
+        self._progress = self._backend.progress(progress)
         self._seed = seed
         self._first_params = dict(model.params)
         self._clock: Clock | None = None
@@ -119,7 +119,7 @@ class Filter:
 
         With ``comm`` it is this rank's `CloudShare`.
         """
-        return self._host.cloud(self._kept())
+        return self._backend.cloud(self._kept())
 
     def _kept(self) -> Snapshot:
         self._snapshot = self._snapshot or Snapshot.of(self._particles, copy=True)
@@ -132,7 +132,7 @@ class Filter:
         """
         before = None
         try:
-            with self._host.together():
+            with self._backend.together():
                 data = schedule_data(self._model, observations, self._options, inputs, self._clock)
                 before = self._kept()
                 result, snapshot = self._filter(data, copy=True)
@@ -177,7 +177,7 @@ class Filter:
                 of its last step.
             inputs: the future values, which an input needs if it has varied.
         """
-        with self._host.together():
+        with self._backend.together():
             if self._clock is None:
                 raise ValueError("a forecast starts from the last observation: call update first")
             record = {**self._options.record, **checked_terms("record", record)}
@@ -194,13 +194,13 @@ class Filter:
                 n_paths=whole_number(n_paths, "n_paths"),
                 progress=self._progress,
             )
-            return run_forecast(self._host, outlook)
+            return run_forecast(self._backend, outlook)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. The file is replaced whole or not at all."""
         options: dict[str, Any] = vars(self._options) | {"seed": self._seed}
         records = list(options.pop("record"))
-        with self._host.together():
+        with self._backend.together():
             saved = Checkpoint(
                 options=options,
                 records=records,
@@ -210,7 +210,7 @@ class Filter:
                 clock=self._clock,
                 snapshot=self._kept(),
             )
-            self._host.write(path, saved)
+            self._backend.write(path, saved)
 
     @classmethod
     def load(
@@ -229,9 +229,9 @@ class Filter:
         be as many as those that saved.
         """
         live = cls.__new__(cls)
-        live._host = host_for(comm)
-        with live._host.together():
-            saved = live._host.read(path)
+        live._backend = backend_for(comm)
+        with live._backend.together():
+            saved = live._backend.read(path)
             seed = saved.options.pop("seed")
             options = Options.checked(model, **saved.options, record=record)
             live._begin(model, options, seed, progress)
@@ -261,7 +261,7 @@ class Filter:
 
     def _filter(self, data: ScheduledData, *, copy: bool) -> tuple[Result, Snapshot]:
         """Without ``copy``, the snapshot and the last cloud are views of the engine's memory."""
-        self._host.agree_on(self._model, self._options, data.schedule)
+        self._backend.agree_on(self._model, self._options, data.schedule)
         if self._engine and self._engine.bound.has_holes != data.clock.has_holes:
             self._rebuild(data.clock, self._kept())
         engine = self._engine = self._engine or self._build(data.clock)
@@ -271,7 +271,7 @@ class Filter:
         except NoiseHidden:
             engine = self._go_on_with_crowds(engine, data)
         snapshot = engine.snapshot(copy=copy)
-        return engine.checked_result(self._host.cloud(snapshot)), snapshot
+        return engine.checked_result(self._backend.cloud(snapshot)), snapshot
 
     def _go_on_with_crowds(self, stopped: Engine, data: ScheduledData) -> Engine:
         """The cloud has been the population so far, so the crowds are drawn from it."""
@@ -280,13 +280,13 @@ class Filter:
         snapshot = stopped.snapshot(copy=False)
         self._particles = snapshot.particles(self._options.n_particles)
         engine = self._engine = self._build(data.clock, has_crowds=True)
-        take_over(engine, stopped, self._host.gathered(snapshot).cloud())
+        take_over(engine, stopped, self._backend.gathered(snapshot).cloud())
         engine.walk(self._progress)
         return engine
 
     def _build(self, clock: Clock, *, has_crowds: bool = False) -> Engine:
         layout = DataLayout.of(clock)._replace(hides_noise=has_crowds)
-        engine = self._host.engine(
+        engine = self._backend.engine(
             self._model, self._options, layout, self._seed, particles=self._particles
         )
         self._particles = engine.particles
@@ -381,6 +381,6 @@ def run_filter(
         progress=progress,
         comm=comm,
     )
-    with live._host.together():
+    with live._backend.together():
         data = schedule_data(model, observations, live._options, inputs)
         return live._filter(data, copy=False)[0]

@@ -26,7 +26,7 @@ from fastcmv._kernels.seeds import Stream
 from fastcmv._model import MOVERS, Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._result import Result
-from fastcmv._runs.host import Host
+from fastcmv._runs.backend import Backend
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -91,21 +91,23 @@ class Outlook(NamedTuple):
         return schedule_data(self.model, self.rows, options, self.inputs, self.clock).schedule
 
 
-def run_forecast(host: Host, outlook: Outlook) -> Forecast:
+def run_forecast(backend: Backend, outlook: Outlook) -> Forecast:
     model = outlook.model
     schedule = outlook.schedule(outlook.options)
-    host.agree_on(model, outlook.options, schedule)
+    backend.agree_on(model, outlook.options, schedule)
     _require_future_inputs(outlook, schedule)
     if _reads_future_data(outlook):
         from fastcmv._runs import futures
 
         if futures.have_data_before_the_end(outlook):
-            result, y = futures.average(outlook._replace(snapshot=host.gathered(outlook.snapshot)))
+            result, y = futures.average(
+                outlook._replace(snapshot=backend.gathered(outlook.snapshot))
+            )
             return Forecast(**vars(result), _y=y)
-    result = _carry_forward(host, outlook, schedule)
+    result = _carry_forward(backend, outlook, schedule)
     if model.has("log_density") and not model.has("sample"):
         return Forecast(**vars(result))
-    return Forecast(**vars(result), _y=functools.partial(_draw_observations, host, outlook))
+    return Forecast(**vars(result), _y=functools.partial(_draw_observations, backend, outlook))
 
 
 def _reads_future_data(outlook: Outlook) -> bool:
@@ -122,12 +124,12 @@ def _reads_future_data(outlook: Outlook) -> bool:
     return reads("y") or (reads("m") and bool(filter_learns or (is_the_filter and reveals_noise)))
 
 
-def _carry_forward(host: Host, outlook: Outlook, schedule: Schedule) -> Result:
+def _carry_forward(backend: Backend, outlook: Outlook, schedule: Schedule) -> Result:
     """Filter wholly missing observations, from a copy of the cloud."""
     model = outlook.model
     snapshot = outlook.snapshot
     options = dataclasses.replace(outlook.options, resample=None, jitter=None, method="bootstrap")
-    engine = host.engine(
+    engine = backend.engine(
         model,
         options,
         outlook.layout._replace(hides_noise=True),
@@ -137,17 +139,17 @@ def _carry_forward(host: Host, outlook: Outlook, schedule: Schedule) -> Result:
     )
     engine.restore(snapshot)
     if MEMBERS in engine.bound.attached and MEMBERS not in snapshot.attached:
-        engine.population.start(engine, host.gathered(snapshot).cloud())
+        engine.population.start(engine, backend.gathered(snapshot).cloud())
     engine.load(schedule)
     engine.walk(outlook.progress)
-    return engine.result(host.cloud(engine.snapshot(copy=False)))
+    return engine.result(backend.cloud(engine.snapshot(copy=False)))
 
 
-def _draw_observations(host: Host, outlook: Outlook) -> Floats:
+def _draw_observations(backend: Backend, outlook: Outlook) -> Floats:
     from fastcmv._runs import futures
 
-    with host.together():
-        snapshot = host.gathered(outlook.snapshot)
+    with backend.together():
+        snapshot = backend.gathered(outlook.snapshot)
     options = dataclasses.replace(outlook.options, record={})
     return futures.average(outlook._replace(snapshot=snapshot, options=options))[1]
 

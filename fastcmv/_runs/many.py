@@ -84,7 +84,7 @@ def run_many(runs: Iterable[Any], *, progress: Progress = "auto", comm: Any = No
         check_progress(progress)
         results = _run_groups(read_groups(runs), progress)
     else:
-        from fastcmv._mpi.host import deal_out  # here, since importing mpi4py starts MPI
+        from fastcmv._mpi.backend import deal_out  # here, since importing mpi4py starts MPI
 
         results = deal_out(comm, runs, progress, _run_groups)
     return [results[number] for number in range(len(results))]

@@ -25,12 +25,14 @@ from fastcmv._mpi.share import CloudShare
 from fastcmv._numba.arrays import Integers
 from fastcmv._result import Result
 from fastcmv._runs import identity
+from fastcmv._runs.backend import Backend
 from fastcmv._runs.checkpoint import Checkpoint
-from fastcmv._runs.host import Host
 from fastcmv._runs.requests import Group, read_groups
 
 
-class RankHost(Host):
+class MpiBackend(Backend):
+    """Each rank holds a share of the cloud."""
+
     def __init__(self, comm: Any) -> None:
         self._ranks = Ranks(comm)
 
@@ -55,7 +57,8 @@ class RankHost(Host):
         require_poolable_population(model, options)
         require_poolable("record", options.record, options.n_particles)
         self._edges = self._cut(options.n_particles)
-        self._span = range(*self._edges[self._ranks.rank :][:2])
+        rank = self._ranks.rank
+        self._span = range(self._edges[rank], self._edges[rank + 1])
 
     def _cut(self, n: int) -> Integers:
         """Shares begin with a block of normals, so a particle has the noise of one process."""
@@ -89,10 +92,9 @@ class RankHost(Host):
         return snapshot._replace(x=x, log_weights=whole(snapshot.log_weights), attached=attached)
 
     def cloud(self, snapshot: Snapshot) -> Any:
-        x, log_weights, log_total = snapshot[:3]
-        return CloudShare(
-            read_only(x), self._span.start, int(self._edges[-1]), log_weights, log_total
-        )
+        x = read_only(snapshot.x)
+        whole = int(self._edges[-1])
+        return CloudShare(x, self._span.start, whole, snapshot.log_weights, snapshot.log_total)
 
     def write(self, path: str | os.PathLike[str], saved: Checkpoint) -> None:
         storage.write(self._ranks, self._edges, path, saved)

@@ -18,8 +18,8 @@ from fastcmv._runs import checkpoint
 from fastcmv._runs.checkpoint import Checkpoint
 
 
-class Host:
-    """One process, which holds the whole cloud."""
+class Backend:
+    """One process, which holds the whole cloud. `MpiBackend` overrides each method."""
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """A block that fails on every process or on none."""
@@ -59,9 +59,9 @@ class Host:
         return checkpoint.read(path)
 
 
-def host_for(comm: Any) -> Host:
+def backend_for(comm: Any) -> Backend:
     if comm is None:
-        return Host()
-    from fastcmv._mpi.host import RankHost  # here, since importing mpi4py starts MPI
+        return Backend()
+    from fastcmv._mpi.backend import MpiBackend  # here, since importing mpi4py starts MPI
 
-    return RankHost(comm)
+    return MpiBackend(comm)
