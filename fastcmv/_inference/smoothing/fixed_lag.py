@@ -42,7 +42,7 @@ class LagHistory(History):
         n = particles.n
         d = particles.components
         kept = min(lag + 1, rows)
-        with room_for(n * (kept * (d + 1.0) + 2 * d + 3), f"lag = {lag} with {n} particles"):
+        with room_for(n * (kept * (d + 1.0) + d + 2), f"lag = {lag} with {n} particles"):
             self.allocate(parts, rows, kept, weighted=True)
             self.parents, self.lineage = np.empty((2, kept, n), np.int32)
             self.origins = np.zeros((2, n), np.int32)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastcmv._data.observations import Observations
+from fastcmv._engine.cloud import state_size
 from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress, check_progress
@@ -15,6 +16,7 @@ from fastcmv._inference.smoothing.backward import BackwardPass, retreat
 from fastcmv._inference.smoothing.fixed_lag import LagHistory
 from fastcmv._inference.smoothing.forward import WholeHistory
 from fastcmv._inference.smoothing.history import History
+from fastcmv._initial import BLOCK
 from fastcmv._kernels.memory import require_room
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
@@ -96,11 +98,7 @@ def smooth(
             raise ValueError("smoothing with a lag gives no paths: leave out lag or n_paths")
     data = schedule_data(model, observations, checked, inputs)
     rows = len(data.schedule.times)
-    # At the least. The history itself is counted when the run is built, after the first draw.
-    if lag is None:
-        require_room(1.5 * n * rows, f"without lag=, the history of {n} particles over {rows} rows")
-    else:
-        require_room(2.0 * n * min(lag + 1, rows), f"lag = {lag} with {n} particles")
+    _require_room(model, n, rows, lag)
     history: History
     if lag is None:
         history = WholeHistory()
@@ -120,6 +118,18 @@ def smooth(
         paths = np.moveaxis(history.paths, 2, 0).reshape(n_paths or 0, *shape)
     mean, var = (history.moments[:, i::2].reshape(shape).copy() for i in (0, 1))
     return Smoothed(filtered.times, mean, var, paths, filtered, lag)
+
+
+def _require_room(model: Model, n: int, rows: int, lag: int | None) -> None:
+    """Look ahead, since a history is counted in full only once the particles are drawn."""
+    d = state_size(model, n) if n > BLOCK else 1  # a small cloud is drawn in a moment anyway
+    cloud = 3 * d + 2  # with its spare tiles, and the copy in the result
+    if lag is None:
+        what = f"without lag=, the history of {n} particles over {rows} rows"
+        require_room(n * (cloud + rows * (d + 0.5)), what)
+    else:
+        kept = min(lag + 1, rows)
+        require_room(n * (cloud + kept * (d + 1.0)), f"lag = {lag} with {n} particles")
 
 
 def _sample_backwards(engine: Engine, history: WholeHistory, progress: Progress) -> None:
