@@ -141,6 +141,12 @@ class Model:
 
         return CompiledModel(self, **options)
 
+    @property
+    def structure(self) -> Any:
+        """Equal for the models that `with_params` makes of one, if it keeps the shapes."""
+        shapes = [() if type(value) is float else value.shape for value in self._params.values()]
+        return id(self.parts), *shapes
+
     def has(self, *parts: str) -> bool:
         """Whether any of these was given."""
         return any(part in self.parts for part in parts)

@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from fastcmv._measure.term import Term
 from fastcmv._model import Model, checked_terms
 from fastcmv._result import Result
 from fastcmv._runs import identity
-from fastcmv._runs.backend import backend_for
+from fastcmv._runs.backend import Backend, backend_for
 from fastcmv._runs.checkpoint import Checkpoint
 from fastcmv._runs.forecast import Forecast, Outlook, run_forecast
 
@@ -316,9 +316,42 @@ class Filter:
 
 
 class _SingleRun(Filter):
-    """A filter that takes its data whole, and so has nothing to undo."""
+    """A filter that takes its data whole, and so has nothing to undo.
+
+    Building an engine takes longer than a small run does, so such a run leaves its engine for the
+    next one like it.
+    """
 
     _SNAPSHOTS = 0
+    _SMALL = 2**14  # numbers in the cloud and the data; beyond, building is a small part of a run
+    _MOST_SPARE = 8
+    _spare: ClassVar[dict[Any, Engine]] = {}  # by what each was built for, the oldest first
+
+    def run(self, data: ScheduledData) -> Result:
+        size = self._particles.n * self._particles.components + data.schedule.data.size
+        if size > self._SMALL or self._model.population or type(self._backend) is not Backend:
+            return self._filter(data, copy=False)[0]
+        built_for = self._structure(data.layout)
+        if engine := self._spare.pop(built_for, None):
+            engine.seed = self._seed
+            engine.set_params(self._model)
+            engine.restore(Snapshot.of(self._particles, copy=False))
+            self._engine = engine
+        result = self._filter(data, copy=True)[0]
+        if self._engine and self._engine.budget.bytes < 100 * 8 * self._SMALL:
+            self._spare[built_for] = self._engine
+        for oldest in list(self._spare)[: -self._MOST_SPARE]:
+            self._spare.pop(oldest, None)
+        return result
+
+    def _structure(self, layout: DataLayout) -> Any:
+        """The engine keeps alive all that this knows by its id."""
+        options = vars(self._options) | {
+            "record": tuple((name, id(term)) for name, term in self._options.record.items()),
+            "jitter": repr(self._options.jitter),  # True is not a bandwidth of 1
+        }
+        data = layout._replace(inputs=tuple(layout.inputs.items()))  # type: ignore[arg-type]
+        return self._model.structure, self._particles.shape, data, *options.values()
 
 
 def run_filter(
@@ -382,5 +415,4 @@ def run_filter(
         comm=comm,
     )
     with live._backend.together():
-        data = schedule_data(model, observations, live._options, inputs)
-        return live._filter(data, copy=False)[0]
+        return live.run(schedule_data(model, observations, live._options, inputs))

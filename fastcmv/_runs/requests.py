@@ -141,12 +141,11 @@ def _arguments(run: Any) -> dict[str, Any]:
 
 
 def _structure(given: dict[str, Any]) -> Any:
-    """What an engine is built for. `Model.with_params` keeps the very same ``parts``."""
+    """What an engine is built for."""
     model = given["model"]
     if not isinstance(model, Model):
         return None
-    shapes = [value.shape if type(value) is not float else () for value in model.params.values()]
-    return id(model.parts), *shapes, *map(_as_key, _options_of(given))
+    return model.structure, *map(_as_key, _options_of(given))
 
 
 def _as_key(option: Any) -> Any:

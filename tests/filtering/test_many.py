@@ -160,3 +160,13 @@ def test_ctrl_c_stops_the_threads(monkeypatch):
         if thread.name.startswith("fastcmv"):
             thread.join(60)
             assert not thread.is_alive()
+
+
+def test_a_small_run_on_a_spare_engine_is_that_of_a_new_one():
+    earlier = fc.run_filter(LINEAR, path(0), 30, seed=1)
+    kept = earlier.final.x.copy()
+    model = LINEAR.with_params(a=-3.0)
+    assert_same(
+        fc.run_filter(model, path(1), 30, seed=2), fc.Filter(model, 30, seed=2).update(path(1))
+    )
+    np.testing.assert_array_equal(earlier.final.x, kept)
