@@ -38,6 +38,7 @@ class Pacer:
         self._most = 0
         self._work = 0.0
         self._next_trial = 0.0
+        self._suspicious = False  # the last window was the first crowded one
         self.threads = 0
 
     def begin(self, most: int, work: float) -> None:
@@ -86,6 +87,10 @@ class Pacer:
 
     def _consider_trial(self, pace: float, cores: float) -> None:
         crowded = cores < _CROWDED * self.threads
+        # One slow window proves nothing: a kernel may have been compiled in it.
+        self._suspicious = crowded and not self._suspicious
+        if self._suspicious:
+            return
         wanted = max(1, int(cores)) if crowded else self._most
         if wanted != self.threads:
             self._before_trial = self.threads, pace

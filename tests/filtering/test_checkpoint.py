@@ -107,7 +107,7 @@ def test_the_same_function_written_otherwise_is_accepted():
 
 def reloads(tmp_path, saved, given):
     """Before any data, so that nothing is compiled."""
-    fc.Filter(build(**saved), 10, dt=0.3).save(tmp_path / "filter")
+    fc.Filter(build(**saved), 10, dt=0.3, resample=None).save(tmp_path / "filter")
     try:
         return bool(fc.Filter.load(tmp_path / "filter", build(**given)))
     except ValueError as error:

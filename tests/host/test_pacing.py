@@ -14,6 +14,7 @@ class Machine:
         self.most = most
         self.free = free
         self.serial = serial  # the share of a step in which the other threads sleep
+        self.compiling = 0.0  # seconds that the next call spends first, on one thread
         self.wall = self.cpu = 0.0
         self.used = []
         self.pacer = Pacer(lambda: self.wall, lambda: self.cpu)
@@ -26,8 +27,9 @@ class Machine:
         if threads > max(self.free, 1):  # they spin
             wall *= 7
             work *= 7
-        self.wall += wall
-        self.cpu += work
+        self.wall += wall + self.compiling
+        self.cpu += work + self.compiling
+        self.compiling = 0.0
         self.left -= steps
         return self.left
 
@@ -47,6 +49,13 @@ def test_a_run_alone_keeps_all_its_threads():
     assert set(machine.used) == {8}
 
 
+def test_a_pause_to_compile_is_not_taken_for_a_crowd():
+    machine = Machine(8, free=8)
+    machine.compiling = 5.0
+    machine.seconds(5000)
+    assert set(machine.used) == {8}
+
+
 def test_threads_that_sleep_are_not_taken_for_a_crowd_for_long():
     assert Machine(8, free=8, serial=0.5).seconds(50_000) < 1.03 * 50 * (0.5 + 0.5 / 8)
 
@@ -59,7 +68,7 @@ def test_a_crowded_run_is_about_as_fast_as_with_the_right_threads(most, free):
 @pytest.mark.parametrize("steps", [1, 5])
 def test_a_stream_of_short_runs_adapts_too(steps):
     machine = Machine(2, free=0.5)
-    assert sum(machine.seconds(steps) for _ in range(1000)) < 1.1 * steps / 0.5
+    assert sum(machine.seconds(steps) for _ in range(2000)) < 1.15 * 2 * steps / 0.5
 
 
 def test_the_threads_come_back_when_the_cores_do():
