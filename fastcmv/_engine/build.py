@@ -18,7 +18,6 @@ from fastcmv._engine.parts import UNSTABLE, Plugin, RunParts
 from fastcmv._engine.path_noise import prepare_path
 from fastcmv._engine.resample import resampler
 from fastcmv._engine.run import Motion, Path, Run
-from fastcmv._engine.step import sweep
 from fastcmv._kernels.memory import room_for
 from fastcmv._measure.sums import merge, sum_tile
 from fastcmv._numba.arrays import aligned_zeros
@@ -54,6 +53,10 @@ def build_run(
         add_qmc(parts, motion)
     for plugin in plugins:
         plugin(parts)
+    if options.method == "kalman":
+        from fastcmv._engine.methods.kalman import add_kalman
+
+        add_kalman(parts)
     _add_laws(parts)
     _add_shorter_steps(parts)
 
@@ -66,7 +69,7 @@ def build_run(
         motion=motion,
         path=parts.path,
         prepare_update=parts.prepare_update,
-        sweep=sweep,
+        sweep=parts.sweep,
         choose_steps=parts.choose_steps,
         move=parts.move,
         settle_owed=parts.settle_owed,
@@ -195,6 +198,7 @@ def _add_laws(parts: RunParts) -> None:
     if bound.population:
         bound.population.plug_in(parts)
     may_bridge = bound.kind == "path" and model.has("common_diffusion") and model.cells is None
+    may_bridge &= not (parts.options.method == "kalman" and model.has("sensor"))
     reads_measure = any(model.names(part, "m") for part in model.parts) and bound.has_measure
     if may_bridge and reads_measure and not all(t.per_particle for t in model.measure.values()):
         from fastcmv._engine.population.hidden_noise import add_prediction

@@ -47,6 +47,7 @@ class CellGroups(Struct):
     values: Floats3  # scratch that `loop` fills: a group's sensors, then its common diffusions
     shift: Floats3  # scratch: how far the common noise moves each component
     settle_owed: Callable[["CellGroups", Run, Worker, int], None] | None  # see `holes`
+    kept_residuals: Floats3  # tiled, by place; if it has room, they go there and weigh nothing
     one_step_a_gap: bool  # is required, since the sensor is not held at the gap's start
 
     n_seen: int  # places
@@ -209,7 +210,13 @@ def _visit_cells(groups: CellGroups, run: Run, worker: Worker) -> None:
             groups.settle_owed(groups, run, worker, place)
         if place < groups.n_seen and path.weighs:
             sensors = groups.values[worker.number]
-            _weigh_group(gained, sensors, groups.increment[place:], groups.duration[place:])
+            if groups.kept_residuals.size:
+                for at in range(place, place + GROUP):
+                    kept = groups.kept_residuals[worker.tile, at, : worker.lanes]
+                    sensor = sensors[at - place]
+                    assign_residuals(kept, groups.increment[at], groups.duration[at], sensor)
+            else:
+                _weigh_group(gained, sensors, groups.increment[place:], groups.duration[place:])
         if path.common.rows:
             _add_to_shift(groups, worker, place)
 

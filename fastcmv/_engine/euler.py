@@ -169,7 +169,8 @@ def update_weights(run: Run, worker: Worker) -> None:
                 row = residuals[channel]
                 _weigh_in_one_pass(worker.log_weights, row, increment, worker.scope.dt, precision)
     else:
-        residuals = _weigh_over_gap(run, worker)
+        residuals = residuals_in_gap(run, worker)
+        _weigh_over_gap(run, worker, residuals)
     if path.common.rows:
         add_common_noise(path, worker, residuals)
 
@@ -185,18 +186,16 @@ def _weigh_in_one_pass(
 
 
 @viewing
-def _weigh_over_gap(run: Run, worker: Worker) -> Floats:
-    """One step of a gap of any number of them. Returns the residuals.
+def residuals_in_gap(run: Run, worker: Worker) -> Floats:
+    """The residuals after one step of a gap of any number of them.
 
-    The weights change only at the gap's end. Without common noise, the residual is that of the
-    whole gap. With it, each particle follows its own Brownian bridge of Y.
+    Without common noise, they are those of the whole gap so far. With it, they are the step's, and
+    each particle follows its own Brownian bridge of Y.
     """
     path = run.path
     residuals = path.residuals[worker.number]
-    gained = worker.log_weights
     if path.bridges:
-        gained = path.gained[worker.tile, 0, : worker.lanes]
-        draw_bridge(run, worker, residuals, gained)
+        draw_bridge(run, worker, residuals, path.gained[worker.tile, 0, : worker.lanes])
     elif not (run.opens_gap and run.closes_gap):
         residuals = path.carry[worker.tile]
 
@@ -210,11 +209,18 @@ def _weigh_over_gap(run: Run, worker: Worker) -> Floats:
 
     if path.in_hole and run.settle_owed:
         run.settle_owed(run, worker, residuals)
+    return residuals
+
+
+@inlined
+def _weigh_over_gap(run: Run, worker: Worker, residuals: Floats) -> None:
+    """The weights change only at the gap's end."""
+    path = run.path
+    gained = path.gained[worker.tile, 0, : worker.lanes] if path.bridges else worker.log_weights
     if path.weighs and (path.bridges or run.closes_gap):
         add_log_weights(gained, path, residuals)
         if path.bridges and run.closes_gap:
             add_scaled(worker.log_weights, 1.0, gained)
-    return residuals
 
 
 # The common noise:  X += σ2 ΔB

@@ -1,6 +1,7 @@
 """The options that every kind of run takes, checked."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from fastcmv._kernels.resampling import METHODS
 from fastcmv._measure.term import Term
 from fastcmv._model import Model, checked_terms
 
-_METHODS = ("auto", "bootstrap", "guided")
+_METHODS = ("auto", "bootstrap", "guided", "kalman")
 ESS_THRESHOLD = 0.5  # for independent particles
 
 
@@ -30,6 +31,7 @@ class Options:
     method: str = "auto"
     qmc: bool = False
     n_members: int | None = None  # None stands for an infinite population
+    inflation: float | None = None  # None adapts it
 
     @classmethod
     def checked(
@@ -45,6 +47,7 @@ class Options:
         method: Any = "auto",
         qmc: Any = False,
         n_members: Any = None,
+        inflation: Any = None,
     ) -> "Options":
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
@@ -67,13 +70,22 @@ class Options:
             raise ValueError("jitter follows resampling, so it needs a resample method")
         if not isinstance(qmc, bool | np.bool_):
             raise ValueError(f"qmc must be True or False, not {qmc!r}")
+        if method == "kalman":
+            _require_kalman(model, scheme, jitter)
+        if inflation is not None:
+            if method != "kalman":
+                raise ValueError(f'inflation is for method="kalman", not for {method!r}')
+            inflation = as_float(inflation, "inflation")
+            if not 1 <= inflation < math.inf:
+                raise ValueError(f"inflation must be 1 or more, or None to adapt it: {inflation}")
         n = whole_number(n_particles, "n_particles")
         record = checked_terms("record", record)
         if n_members is not None:
             n_members = whole_number(n_members, "n_members")
             if not model.population:
                 raise ValueError("n_members is the size of a population, but the model has none")
-        if resample and threshold != 0 and model.has("sensor", "log_density"):
+        follows_data = method == "kalman" or (resample and threshold != 0)
+        if follows_data and model.has("sensor", "log_density"):
             _refuse_unweighted(model)
         return cls(
             n,
@@ -86,6 +98,7 @@ class Options:
             method,
             qmc=bool(qmc),
             n_members=n_members,
+            inflation=inflation,
         )
 
     def least_ess(self, default: float = ESS_THRESHOLD) -> float:
@@ -97,10 +110,22 @@ def _refuse_unweighted(model: Model) -> None:
     for name, term in model.measure.items():
         if not term.weighted:
             raise ModelError(
-                f"measure[{name!r}] is unweighted, but resampling would turn it into the filter's "
-                "weighted value. For the law of the crowd, whatever the data, put the term in "
-                "population=. Else give resample=None"
+                f"measure[{name!r}] is unweighted, but resampling or Kalman's update would turn it "
+                "into the filter's weighted value. For the law of the crowd, whatever the data, "
+                "put the term in population=. Else give resample=None"
             )
+
+
+def _require_kalman(model: Model, scheme: Any, jitter: Any) -> None:
+    if model.has("log_density"):
+        raise ValueError(
+            'method="kalman" needs a sensor in place of the log_density, since it assumes that '
+            "y = sensor + sensor_noise × standard normals"
+        )
+    if jitter:
+        raise ValueError('jitter follows resampling, and method="kalman" never resamples')
+    if scheme != "euler":
+        raise ValueError(f'scheme={scheme!r} weighs particles, and method="kalman" weighs none')
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

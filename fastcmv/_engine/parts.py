@@ -12,6 +12,7 @@ from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import TileLoop
 from fastcmv._compiler.loops import tile_loop
 from fastcmv._data.schedule import Schedule
+from fastcmv._engine import step
 from fastcmv._engine.bound_model import BoundModel, Part
 from fastcmv._engine.coefficients import Coefficient
 from fastcmv._engine.noise import independent_normals
@@ -44,6 +45,7 @@ class RunParts:
     options: Options
     normals: Normals = independent_normals
     move: TileTask = field(init=False)
+    sweep: Task = step.sweep
     quasi_normals: Callable[..., None] | None = None  # as in `Worker`
     ordering: "Ordering | None" = None  # with qmc
 
@@ -81,6 +83,8 @@ class RunParts:
     after_step: list[Task] = field(default_factory=list)
     on_load: list[Callable[[Schedule], None]] = field(default_factory=list)  # in Python
 
+    # Over MPI, it makes a procedure that replaces an array by its sum over the ranks.
+    pooled_sum: Callable[[Floats], Callable[[], None]] | None = None
     finishes_rows_apart: bool = False  # from their last move, so the terms are known in between
     keeps_ancestors: bool = False  # in `Particles.ancestors`
     noise_sources: int = 0  # that `normals` is asked for

@@ -107,6 +107,7 @@ def _join_ranks(ranks: Ranks, edges: Integers, errors: list[Any], parts: RunPart
         each_row=in_python(_PooledSums(ranks, bound.each_row.sums, particles)),
     )
     parts.after_merge.append(functools.partial(_pool_sweep, pooling))
+    parts.pooled_sum = lambda array: in_python(functools.partial(ranks.add_up, array))
     largest = parts.largest_of_ranks = np.zeros(1)
     parts.agree_on_largest = in_python(lambda: largest.fill(ranks.stack(largest).max()))
     if parts.resample and parts.options.resample:

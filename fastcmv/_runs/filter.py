@@ -56,6 +56,7 @@ class Filter:
         scheme: str = "euler",
         jitter: float | bool | None = None,
         method: str = "auto",
+        inflation: float | None = None,
         qmc: bool = False,
         n_members: int | None = None,
         progress: Progress = "auto",
@@ -75,6 +76,7 @@ class Filter:
                 method,
                 qmc,
                 n_members=n_members,
+                inflation=inflation,
             )
             self._begin(model, options, self._backend.settle_seed(seed), progress)
             key = stream_key(self._seed, Stream.FILTER)
@@ -367,6 +369,7 @@ def run_filter(
     scheme: str = "euler",
     jitter: float | bool | None = None,
     method: str = "auto",
+    inflation: float | None = None,
     qmc: bool = False,
     n_members: int | None = None,
     inputs: Any = None,
@@ -389,6 +392,8 @@ def run_filter(
             forbids it. True, or a bandwidth from 0 to 1, jitters after every resampling.
         method: "bootstrap" is the papers' scheme, and "guided" steers every row's moves by its
             data. "auto" is the first, with guiding and jitter only where it would fail.
+            "kalman" is an ensemble Kalman filter, for many dimensions and a nearly normal law.
+        inflation: for "kalman", the factor that widens the cloud after each row. None adapts it.
         qmc: quasi-random particles, which in one to three dimensions are far more accurate.
         n_members: the size of the model's population. By default it is infinite, and stands as a
             cloud of ``n_particles``, or as a crowd of 128 for each particle if the common noise is
@@ -409,6 +414,7 @@ def run_filter(
         scheme=scheme,
         jitter=jitter,
         method=method,
+        inflation=inflation,
         qmc=qmc,
         n_members=n_members,
         progress=progress,
