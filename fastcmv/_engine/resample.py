@@ -15,6 +15,8 @@ from fastcmv._numba.jit import inlined, kernel, viewing
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
+BY_STRATA = ("systematic", "stratified")  # the methods that gain from an ordered cloud
+
 
 class _Resampler(Struct):
     particles: Particles

@@ -110,8 +110,8 @@ def _join_ranks(ranks: Ranks, edges: Integers, errors: list[Any], parts: RunPart
     parts.pooled_sum = lambda array: in_python(functools.partial(ranks.add_up, array))
     largest = parts.largest_of_ranks = np.zeros(1)
     parts.agree_on_largest = in_python(lambda: largest.fill(ranks.stack(largest).max()))
-    if parts.resample and parts.options.resample:
-        parts.resample = in_python(Resampling(ranks, particles, parts.options.resample, edges))
+    if parts.resample:
+        parts.resample = in_python(Resampling(ranks, parts, edges))
 
 
 def _pooled_pass(ranks: Ranks, task: Pass, terms: TermPlanner) -> Callable[[], None]:

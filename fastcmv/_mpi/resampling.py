@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-from fastcmv._engine.resample import take_children, to_weights
+from fastcmv._engine.parts import RunParts
+from fastcmv._engine.resample import BY_STRATA, take_children, to_weights
 from fastcmv._kernels.resampling import (
     BLOCK,
     METHODS,
@@ -17,7 +18,7 @@ from fastcmv._kernels.resampling import (
     draw_in_blocks,
     split_blocks,
 )
-from fastcmv._measure.particles import Particles, write_tiles
+from fastcmv._measure.particles import write_tiles
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.jit import kernel
@@ -59,12 +60,19 @@ def _deal(draws: int, weights: Floats, *seed: int) -> Floats:
 
 
 class Resampling:
-    """``edges`` says where each rank's share begins, and ends with N."""
+    """``edges`` says where each rank's share begins, and ends with N.
 
-    def __init__(self, ranks: Ranks, particles: Particles, method: str, edges: Integers) -> None:
+    With qmc, each rank first puts its own share in order.
+    """
+
+    def __init__(self, ranks: Ranks, parts: RunParts, edges: Integers) -> None:
+        particles = parts.bound.particles
         self._ranks = ranks
         self._particles = particles
-        self._method = method
+        self._method = str(parts.options.resample)
+        self._ordering = parts.ordering if self._method in BY_STRATA else None
+        if self._ordering:
+            self._method = "stratified" if self._ordering.by_strata else "systematic"
         self._edges = edges
         self._size = int(edges[-1])
         self._blocks = -(-particles.n // BLOCK)
@@ -74,8 +82,10 @@ class Resampling:
         scope = particles.scope
         rank = self._ranks.rank
         to_weights(particles)
+        if self._ordering:
+            self._ordering.sort_weighted()
         ends = particles.log_weights
-        by = self._by_strata if self._method in ("systematic", "stratified") else self._by_draws
+        by = self._by_strata if self._method in BY_STRATA else self._by_draws
         firsts = by(ends, scope.key, scope.row, particles.threads).astype(np.int64)
         children = np.diff(firsts)
         if firsts[rank]:

@@ -85,6 +85,14 @@ class Ordering(Struct):
                 by_strata=len(axes) == 1,
             )
 
+    def sort_weighted(self) -> None:
+        """Move the particles into order, for a resampler that has made weights of log-weights."""
+        find_places(self)
+        weights = self.particles.log_weights
+        weights[self.cells] = weights.copy()
+        self.marks[self.cells] = np.arange(1, weights.size + 1, dtype=np.uint32)
+        _take_marked(self)
+
 
 @functools.cache
 def _both_halves(axes: int, bits: int) -> Places:
@@ -100,11 +108,9 @@ def _both_halves(axes: int, bits: int) -> Places:
 @kernel
 def resample(ordering: Ordering) -> None:
     """Replace the particles by N children of equal weight, who stand in order."""
-    particles = ordering.particles
     _find_cell_levels(ordering, np.bool_(True))
     parallel_for(_mark_children, ordering.parts, (ordering,))
-    parallel_for(_copy_children, ordering.parts, (ordering,))
-    swap_in_children(particles)
+    _take_marked(ordering)
     ordering.resampled = True
 
 
@@ -113,6 +119,12 @@ def find_places(ordering: Ordering) -> None:
     """Write each particle's place in the order to ``cells``. No particle moves."""
     _find_cell_levels(ordering, np.bool_(False))
     parallel_for(_place_tiles, ordering.parts, (ordering,))
+
+
+@kernel
+def _take_marked(ordering: Ordering) -> None:
+    parallel_for(_copy_children, ordering.parts, (ordering,))
+    swap_in_children(ordering.particles)
 
 
 @kernel

@@ -17,6 +17,7 @@ from fastcmv._engine.coefficients import Coefficient
 from fastcmv._engine.noise import draw_independent_normals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.qmc.ordering import Ordering, find_places, resample
+from fastcmv._engine.resample import BY_STRATA
 from fastcmv._engine.run import Motion, Run
 from fastcmv._kernels.qmc.lattice import (
     MULTIPLIERS,
@@ -57,7 +58,7 @@ def add_qmc(parts: RunParts, motion: Motion) -> None:
     # Accumulators are about to be zeroed, so they say nothing of a particle's future.
     axes = sorted(set(range(d)) - {component % d for component in bound.model.reset}) or range(d)
     ordering = parts.ordering = Ordering(particles, np.array(axes, np.int64))
-    if parts.resample and parts.options.resample in ("systematic", "stratified"):
+    if parts.resample and parts.options.resample in BY_STRATA:
         parts.resample = functools.partial(resample, ordering)
     parts.ess_threshold = _ess_threshold(len(axes), particles.whole)
     dimensions = _dimensions(parts, motion)
