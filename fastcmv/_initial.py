@@ -51,7 +51,7 @@ class Initial:
         size = n if self._whole else BLOCK
         for first in range(span.start - span.start % size, span.stop, size):
             indexes = range(first, min(first + size, n))
-            rng = functools.partial(_generator, key, first // size, indexes, qmc)
+            rng = functools.partial(_generator, key, first // size, indexes, n, qmc)
             # In a budget of its own, since each block takes the place of the last.
             with Budget(Budget.current()), room_for(3.0 * size, f"n_particles = {n}"):
                 block = self._sampler(functools.cache(rng), len(indexes), params)
@@ -102,12 +102,12 @@ class Initial:
             yield cloud.x[order[np.searchsorted(levels[:-1], points, "right")]]
 
 
-def _generator(key: int, block: int, indexes: range, qmc: bool) -> "np.random.Generator":
+def _generator(key: int, block: int, indexes: range, n: int, qmc: bool) -> "np.random.Generator":
     if not qmc:
         return generator(key, block)
     from fastcmv._kernels.qmc.generator import LatticeGenerator  # only such runs load its kernels
 
-    return LatticeGenerator(key, block, indexes)
+    return LatticeGenerator(key, block, indexes, n)
 
 
 def _is_distribution(given: Any) -> bool:

@@ -2,14 +2,15 @@
 
 import numba
 
-from .workloads import Unavailable, comparisons, engine, hosts
+from .workloads import Unavailable, comparisons, engine, hosts, qmc
 
 THREADS = sorted({1, numba.config.NUMBA_NUM_THREADS})
 SELF_TIMED = [each.name for each in hosts.COMPARISONS]
+UNTRACKED = [each.name for each in qmc.COMPARISONS]  # their jobs report what was measured before
 
 
 class Workloads:
-    params = ([name for name in comparisons() if name not in SELF_TIMED], THREADS)
+    params = ([name for name in comparisons() if name not in SELF_TIMED + UNTRACKED], THREADS)
     param_names = ("workload", "threads")
     timeout = 600
 

@@ -1,6 +1,7 @@
 """The Monte Carlo error of a run."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from fastcmv._kernels.memory import require_room
 from fastcmv._kernels.seeds import Stream, generator, settle_seed, stream_key
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
+from fastcmv._result import Result
 from fastcmv._runs.many import run_many
 from fastcmv._runs.requests import result_doubles
 
 _LEAST_REPLICATE = 10_000  # below this size, errors may not yet scale as 1 / √N
+_MOST_KEPT_PARTICLES = 2**22  # in the results of one call of run_many; more would fill the memory
 
 
 class StandardErrors(NamedTuple):
@@ -42,15 +45,20 @@ def standard_errors(
 
     They are the spread of independent runs, which unlike estimates from one run's genealogy also
     holds when particles interact through ``m``. For a large N the runs have N / ``replicates``
-    particles each, and the spread is scaled down, so the cost is that of one run.
+    particles each, and the spread is scaled down, so the cost is that of one run. With ``qmc``
+    no such scaling holds, and each run has all N.
     """
     n = whole_number(n_particles, "n_particles")
     count = whole_number(replicates, "replicates", 2)
-    size = min(n, max(n // count, _LEAST_REPLICATE))
-    require_room(count * result_doubles(size, 1, observations), f"replicates = {count}")
+    size = n if options.get("qmc") else min(n, max(n // count, _LEAST_REPLICATE))
+    kept = min(size, _MOST_KEPT_PARTICLES // count + 1)
+    require_room(count * result_doubles(kept, 1, observations), f"replicates = {count}")
     seeds = generator(stream_key(settle_seed(seed), Stream.KERNEL), 0).integers(2**63, size=count)
-    runs = [(model, observations, size, {**options, "seed": each}) for each in seeds.tolist()]
-    results = run_many(runs, progress=progress)
+    run = {"model": model, "observations": observations, "n_particles": size, **options}
+    results = [
+        StandardErrors._make(getattr(result, name) for name in StandardErrors._fields)
+        for result in replicate(run, seeds.tolist(), progress)
+    ]
 
     def error(values: list[Any]) -> Any:
         return np.std(values, axis=0, ddof=1) * math.sqrt(size / n)
@@ -60,3 +68,11 @@ def standard_errors(
     )
     records = {name: error([each.records[name] for each in results]) for name in results[0].records}
     return StandardErrors._make([*plain, records])
+
+
+def replicate(run: dict[str, Any], seeds: list[int], progress: Progress) -> Iterator[Result]:
+    """One run for each seed, made a few at a time, since each result holds its last cloud."""
+    at_once = max(1, _MOST_KEPT_PARTICLES // run["n_particles"])
+    for first in range(0, len(seeds), at_once):
+        runs = [run | {"seed": seed} for seed in seeds[first : first + at_once]]
+        yield from run_many(runs, progress=progress)

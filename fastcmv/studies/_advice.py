@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,22 +14,22 @@ from fastcmv._data.observations import Observations
 from fastcmv._engine.options import whole_number
 from fastcmv._engine.progress import Progress
 from fastcmv._errors import FilterError
+from fastcmv._inference.standard_errors import replicate
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
 from fastcmv._result import Result
-from fastcmv._runs.many import run_many
 from fastcmv.studies._convergence import spawn_seeds
 from fastcmv.studies._grids import plan_steps
 
-_NOISE_SHARE = 2 / 3  # of the squared error: the split that makes N / dt least
 _MIN_PARTICLES = 100  # below this, the variance may not fall as 1 / N
 _FIRST_PILOT = 1000  # particles: quick to run, and enough to size the next pilot
 _STEP_RATIO = 3  # of one pilot's step to the next; more shows the bias more clearly, and costs more
 _MAX_LEVELS = 9  # steps that are tried, the last being 3⁸ to a gap
-_MAX_KEPT_PARTICLES = (
-    2**22
-)  # particles in the results of one call of run_many; more fills the memory
+_FASTEST_QMC_RATE = 2.0  # the tails keep a quasi-random variance from falling faster than 1 / N²
+_RATE_SPAN = (
+    16  # the ratio of the sizes that a rate is measured from; more is surer, but less local
+)
 _QUANTITIES = ("mean", "var", "log_likelihood", "log_mass")
 
 
@@ -42,11 +42,37 @@ class Advice:
     noise: float  # the standard deviation between seeds
     bias: float  # from the step
     seed: int
+    rate: float = 1.0  # with more particles, the variance falls as 1 / N to this power or faster
 
     @property
     def error(self) -> float:
         """The root of the mean squared error."""
         return math.hypot(self.noise, self.bias)
+
+    def __str__(self) -> str:
+        said = (
+            f"n_particles={self.n_particles}, dt={self.dt}: the noise is {self.noise:.2g}, and the "
+            f"step's bias {self.bias:.2g}."
+        )
+        if self.bias > 2 * self.noise:
+            said += " The bias is what is left: only a shorter dt will bring the error down."
+        return said
+
+
+class _VarianceLaw(NamedTuple):
+    """The variance at any size, from that at ``n``. It errs upwards on both sides."""
+
+    n: int
+    variance: float
+    rate: float  # the power of 1 / N for larger clouds
+    fastest: float  # and for smaller ones
+
+    def at(self, n: int) -> float:
+        return self.variance * (self.n / n) ** (self.rate if n > self.n else self.fastest)
+
+    def particles_for(self, variance: float) -> int:
+        excess = self.variance / variance
+        return math.ceil(self.n * excess ** (1 / (self.rate if excess > 1 else self.fastest)))
 
 
 @dataclasses.dataclass
@@ -54,15 +80,16 @@ class _Pilot:
     """The quantity in repeated runs of one size."""
 
     n: int
+    dt: float | None
     values: Floats  # a row for each repeat
 
-    def unit_variance(self) -> float:
-        """N times the largest variance, at the upper end of its one-sided 95% interval."""
+    def variance(self) -> float:
+        """The largest variance, at the upper end of its one-sided 95% interval."""
         from scipy import special
 
         freedom = len(self.values) - 1
         largest = self.values.var(axis=0, ddof=1).max()
-        return float(self.n * largest * freedom / special.chdtri(freedom, 0.95))
+        return float(largest * freedom / special.chdtri(freedom, 0.95))
 
     def distance(self, other: "_Pilot") -> float:
         """The largest difference of the two means, with a standard error added."""
@@ -88,7 +115,8 @@ def advise(
 
     The error is that of the worst number in ``of``, against infinitely many particles and
     infinitely short steps on the same data. Pilot runs measure the variance, which is taken to
-    fall as 1 / N, and the bias, which is taken to fall as dt.
+    fall as 1 / N, and the bias, which is taken to fall as dt. With ``qmc`` they also measure how
+    fast the variance falls, and the bias of a given ``dt``, which is then often the larger error.
 
     Args:
         of: "mean", "var", "log_likelihood", "log_mass", or a function of a `Result`.
@@ -110,18 +138,28 @@ def advise(
     fixed = dt is not None or getattr(model, "discrete", False)
     plan_steps(model, observations, dt if fixed else math.inf, options.get("inputs"))
     gaps = np.diff(np.unique(np.append(observations.times, observations.t0)))
+    noise_share = 2 / (2 + runner.fastest)  # of the squared error: it makes N / dt least
+    max_variance = noise_share * accuracy**2
     if fixed or not gaps.size:
         dt = dt if fixed else math.inf
-        variance = runner.pilot(dt, accuracy**2).unit_variance()
+        pilots = [runner.pilot(dt, accuracy**2)]
         bias = 0.0
-        max_variance = accuracy**2
+        if options.get("qmc") and dt and gaps.size and _may_shorten_steps(model, options):
+            bias = runner.bias_of(pilots[0], min(dt, float(np.median(gaps))))
+        max_variance = max(max_variance, accuracy**2 - bias**2)
     else:
-        max_variance = _NOISE_SHARE * accuracy**2
-        dt, bias, variance = runner.choose_step(
+        dt, bias, pilots = runner.choose_step(
             float(np.median(gaps)), accuracy**2 - max_variance, max_variance
         )
-    n = max(_MIN_PARTICLES, math.ceil(variance / max_variance))
-    return Advice(n, dt, math.sqrt(variance / n), bias, seed)
+    laws = [runner.variance_law(pilot) for pilot in pilots]
+    n = max(_MIN_PARTICLES, *(law.particles_for(max_variance) for law in laws))
+    noise = math.sqrt(max(law.at(n) for law in laws))
+    return Advice(n, dt, noise, bias, seed, min(law.rate for law in laws))
+
+
+def _may_shorten_steps(model: Model, options: dict[str, Any]) -> bool:
+    """Cells and the other schemes are tied to the gaps of the data."""
+    return not model.discrete and model.cells is None and options.get("scheme", "euler") == "euler"
 
 
 def _reader(of: Any) -> Callable[[Result], Any]:
@@ -151,32 +189,49 @@ class _PilotRunner:
         self._progress = progress
         self._seeds = itertools.count(spawn_seeds(seed, 1)[0])
         self._n = _FIRST_PILOT
+        self.fastest = _FASTEST_QMC_RATE if run.get("qmc") else 1.0
 
     def _sample(self, n: int, dt: float | None) -> _Pilot:
         run = self._run | {"n_particles": n, "dt": dt}
-        values = []
-        at_once = max(1, _MAX_KEPT_PARTICLES // n)
-        for first in range(0, self._repeats, at_once):
-            seeds = itertools.islice(self._seeds, min(at_once, self._repeats - first))
-            results = run_many([run | {"seed": seed} for seed in seeds], progress=self._progress)
-            values += [as_floats(self._read(result), "of").ravel() for result in results]
+        seeds = list(itertools.islice(self._seeds, self._repeats))
+        results = replicate(run, seeds, self._progress)
+        values = [as_floats(self._read(result), "of").ravel() for result in results]
         if not (values[0].size and np.isfinite(values).all()):
             raise ValueError("of must give one or more finite numbers")
-        return _Pilot(n, np.array(values))
+        return _Pilot(n, dt, np.array(values))
 
     def pilot(self, dt: float | None, max_variance: float) -> _Pilot:
         """Of about the size that will be advised, since small clouds may not follow 1 / N."""
         while True:
             pilot = self._sample(min(self._n, self._largest), dt)
-            wanted = math.ceil(min(pilot.unit_variance() / max_variance, self._largest))
+            hopeful = _VarianceLaw(pilot.n, pilot.variance(), self.fastest, self.fastest)
+            wanted = min(hopeful.particles_for(max_variance), self._largest)
             self._n = max(wanted, _FIRST_PILOT)
             if wanted <= 2 * pilot.n:
                 return pilot
 
+    def variance_law(self, pilot: _Pilot) -> _VarianceLaw:
+        """With qmc, a smaller pilot gives the rate, at the lower end of its 95% interval."""
+        variance = pilot.variance()
+        rate = 1.0
+        if self.fastest > 1 and variance:
+            smaller = self._sample(pilot.n // _RATE_SPAN, pilot.dt).variance()
+            margin = 1.645 * math.sqrt(
+                4 / (self._repeats - 1)
+            )  # of the log of two variances' ratio
+            fall = math.log(max(smaller / variance, 1)) - margin
+            rate = min(max(fall / math.log(_RATE_SPAN), 1), self.fastest)
+        return _VarianceLaw(pilot.n, variance, rate, self.fastest)
+
+    def bias_of(self, pilot: _Pilot, dt: float) -> float:
+        """Of a pilot whose steps were ``dt`` long, from one with shorter steps."""
+        finer = self._sample(pilot.n, dt / _STEP_RATIO)
+        return pilot.distance(finer) * _STEP_RATIO / (_STEP_RATIO - 1)
+
     def choose_step(
         self, gap: float, squared_bias: float, max_variance: float
-    ) -> tuple[float, float, float]:
-        """The step, its bias and the unit variance, from the last three pilots.
+    ) -> tuple[float, float, list[_Pilot]]:
+        """The step and its bias, from the last three pilots, and those of them that are near it.
 
         Two would not do: at long steps the bias may turn, and be much the same in both.
         """
@@ -197,7 +252,7 @@ class _PilotRunner:
             steps = max(math.ceil(gap_bias / math.sqrt(squared_bias)), finest // _STEP_RATIO**2)
             if steps <= finest * _STEP_RATIO**2:  # never extrapolate far
                 near = pilots[steps >= finest // _STEP_RATIO :]
-                return gap / steps, gap_bias / steps, max(each.unit_variance() for each in near)
+                return gap / steps, gap_bias / steps, near
         raise ValueError(
             f"the bias has not settled at dt = {gap / finest:.3g}; ask for less accuracy, raise "
             "largest_pilot, or give dt"

@@ -15,8 +15,9 @@ def kalman(substeps):
     return kalman_of_increments(dy, DATA.times, substeps, noise=lambda t: np.eye(1), **given)
 
 
-def error_of(n, dt, name, truth):
-    results = fc.run_many((MODEL, DATA, n, {"dt": dt, "seed": seed}) for seed in range(200))
+def error_of(n, dt, name, truth, count=200, **options):
+    options = {"dt": dt, **options}
+    results = fc.run_many((MODEL, DATA, n, options | {"seed": seed}) for seed in range(count))
     errors = np.array([getattr(result, name) for result in results]) - truth
     return np.sqrt(np.mean(errors**2, axis=0).max())
 
@@ -64,3 +65,21 @@ def test_unstable_steps_are_passed_over():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         fc.studies.advise(**{"model": MODEL, "observations": DATA, "accuracy": 0.1} | options)
+
+
+@pytest.mark.slow
+def test_quasi_random_advice_reaches_the_accuracy_with_far_fewer_particles():
+    truth = kalman(1000).mean[:, 0]
+    advice = fc.studies.advise(MODEL, DATA, 0.002, qmc=True, largest_pilot=2000, seed=1)
+    assert 0.0005 < error_of(advice.n_particles, advice.dt, "mean", truth, 20, qmc=True) < 0.002
+    assert advice.n_particles < 20_000  # independent particles need over 100,000
+
+
+def test_quasi_random_advice_measures_the_rate_and_the_bias_of_a_given_step():
+    advice = fc.studies.advise(MODEL, DATA, 5e-5, dt=0.5, qmc=True, largest_pilot=4000, seed=1)
+    assert advice.rate > 1.3
+    assert advice.n_particles > 4000
+    assert error_of(advice.n_particles, 0.5, "mean", kalman(1).mean[:, 0], 20, qmc=True) < 5e-5
+    bias = np.abs(kalman(1).mean - kalman(1000).mean).max()
+    assert advice.bias == pytest.approx(bias, rel=0.4)
+    assert "The bias is what is left" in str(advice)

@@ -77,10 +77,11 @@ def _ess_threshold(axes: int, n: int) -> float:
     """Uneven weights undo the evenness of the points, but resampling adds noise of its own.
 
     That noise is less where neighbours in the order are close: in few dimensions, and at large N.
+    In many dimensions, frequent resampling would also take too much of the time.
     """
     if axes == 1:
         return 1.0
-    return max(0.75, 1 - 3 * n ** (-1 / axes))
+    return min(max(1 - 0.8 * n**-0.25, 0.5), 1.0 if axes <= _MOST_PLACED else 0.9)
 
 
 def _dimensions(parts: RunParts, motion: Motion) -> Integers:
@@ -139,7 +140,8 @@ def _quasi_normals(
     """Fill a row of the tile. Overwrites ``worker.work``."""
     scope = worker.scope
     dimension = _dimension_of(noise, purpose, draw)
-    if dimension == _INDEPENDENT:
+    # The order says nothing of a population's members, or of another step.
+    if dimension == _INDEPENDENT or worker.moves_members or step != scope.step:
         draw_independent_normals(row, worker, purpose, step, draw)
         return
     live = whole_blocks(worker.lanes)

@@ -1,5 +1,6 @@
 """NumPy's generator with evenly spread draws, for the initial law."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,16 +15,17 @@ _SHIFTS = 2**40  # the number of a block that no cloud has
 
 
 class LatticeGenerator(np.random.Generator):
-    """Draws for one block of particles, whose numbers in the whole cloud are ``indexes``.
+    """Draws for one block of particles, whose numbers in a cloud of ``whole`` are ``indexes``.
 
     A draw of shape (n,), (n, d) or (d, n) for n particles takes the lattice's next dimensions,
     through its law's quantile function. Other draws are independent, as are all those that follow
     the last dimension. SciPy's distributions draw by these methods too.
     """
 
-    def __init__(self, key: int, block: int, indexes: range) -> None:
+    def __init__(self, key: int, block: int, indexes: range, whole: int) -> None:
         super().__init__(generator(key, block).bit_generator)
         self._indexes = indexes
+        self._whole = whole
         self._shifts = generator(key, _SHIFTS).bit_generator.random_raw(len(MULTIPLIERS))
         self._used = 0  # dimensions
         self._one_particle: int | None = None
@@ -48,12 +50,27 @@ class LatticeGenerator(np.random.Generator):
             return None
         rows = np.empty((math.prod(shape) // n, n))
         for row in rows:
-            if self._used < len(MULTIPLIERS):
+            if self._used == 0:
+                self._fill_strata(row, first)
+            elif self._used < len(MULTIPLIERS):
                 fill_points(row, MULTIPLIERS[self._used], self._shifts[self._used], first)
             else:
                 row[:] = super().random(n).clip(2.0**-53)
             self._used += 1
         return np.ascontiguousarray(rows.T if shape[:1] == (n,) else rows).reshape(shape)
+
+    def _fill_strata(self, row: Floats, first: int) -> None:
+        """The first dimension has exactly one point in each of N strata.
+
+        On a line that is ten times as accurate as the plain lattice. The strata are visited in the
+        lattice's order, so that any stretch of particles is evenly spread too.
+        """
+        whole = self._whole
+        nearest = int(MULTIPLIERS[0]) * whole >> 64
+        stride = next(each for each in itertools.count(nearest) if math.gcd(each, whole) == 1)
+        start = (int(self._shifts[0]) + first * stride) % whole
+        strata = (start + stride * np.arange(row.size)) % whole
+        row[:] = np.clip((strata + super().random(row.size)) / whole, 2.0**-53, 1 - 2.0**-53)
 
 
 def _normals(u: Floats) -> Floats:
