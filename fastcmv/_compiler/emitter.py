@@ -165,6 +165,9 @@ class Emitter:
             "step": self._field(generator.counter),
             "index": self._builder.add(first, self._lane),
         }
+        if generator.normals:
+            kind = Draws._numba_type_.fields["normals"]
+            address["normals"] = self._copy(generator.normals, kind)
         for name, value in address.items():
             store_field(self._context, self._builder, Draws._numba_type_, rng, name, value)
         return rng

@@ -100,6 +100,7 @@ class Generator(NamedTuple):
     purpose: int
     counter: str = "step"
     varies: bool = True
+    normals: Slot | None = None  # with qmc, those that its first draws are made of
 
 
 Argument = Slot | Bundle | Generator

@@ -8,8 +8,9 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, overload, overload_method
 
-from fastcmv._kernels.maths import cos, log
+from fastcmv._kernels.maths import cos, erfc, log
 from fastcmv._kernels.random import random_words, unit_interval
+from fastcmv._numba.arrays import Floats1
 from fastcmv._numba.jit import INLINE, inlined, kernel
 from fastcmv._numba.structs import Struct, StructType, emit_struct
 
@@ -26,6 +27,9 @@ class Draws(Struct):
     step: int
     index: int
     count: int  # of the calls of Philox so far
+    # With qmc, the first draws are made of these evenly spread normals, one each.
+    normals: Floats1
+    normals_used: int
 
 
 @intrinsic
@@ -36,9 +40,18 @@ def new_draws(_: Any) -> Any:
 
 
 @inlined
+def _next_normal(rng: Draws) -> float:
+    rng.normals_used += 1
+    return rng.normals[np.uint64(rng.normals_used - 1)]
+
+
+@inlined
 def _two_uniforms(rng: Draws) -> tuple[float, float]:
     first, second = random_words(rng.key, rng.purpose, rng.step, rng.index, rng.count)
     rng.count += 1
+    if rng.normals_used < rng.normals.size:
+        below = 0.5 * erfc(_next_normal(rng) * -math.sqrt(0.5))
+        return min(below, 1 - 2.0**-53), unit_interval(second)
     return unit_interval(first), unit_interval(second)
 
 
@@ -50,8 +63,11 @@ def uniform(rng: Draws, low: float, high: float) -> float:
 @inlined
 def normal(rng: Draws, loc: float, scale: float) -> float:
     """By Box and Muller. A negative scale gives NaN: raising would stop a loop from vectorising."""
-    u, v = _two_uniforms(rng)
-    value = loc + scale * math.sqrt(-2.0 * log(1.0 - u)) * cos(2 * math.pi * v)
+    if rng.normals_used < rng.normals.size:
+        value = loc + scale * _next_normal(rng)
+    else:
+        u, v = _two_uniforms(rng)
+        value = loc + scale * math.sqrt(-2.0 * log(1.0 - u)) * cos(2 * math.pi * v)
     return value if scale >= 0 else math.nan
 
 

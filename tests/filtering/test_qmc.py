@@ -177,3 +177,70 @@ def test_error_bars_cover_the_exact_filter():
 def test_qmc_must_be_true_or_false():
     with pytest.raises(ValueError, match="qmc must be True or False"):
         fc.run_filter(LINEAR, PATH, 10, qmc="sobol")
+
+
+def draws_and_jumps(x, rng):
+    jump = rng.exponential(0.5) if rng.random() < 0.3 else 0.0
+    return x + jump + rng.normal(0.0, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("transition", "mean", "variance", "least"),
+    [
+        (lambda x, z, rng: x + z + rng.normal(1.0, 2.0), 1.0, 5.0, 1000),
+        (lambda x, rng: x + rng.poisson(2.0) + rng.uniform(-1, 1), 2.0, 7 / 3, 100),
+        pytest.param(draws_and_jumps, 0.15, 0.3775, 0.5, marks=pytest.mark.slow),
+    ],
+)
+def test_the_draws_of_rng_keep_their_law_and_are_evenly_spread(transition, mean, variance, least):
+    model = fc.Model(transition=transition, log_density=0.0, initial=0.0)
+    results = repeat(model, fc.Observations.from_samples(np.zeros(4)), 4000, 20, qmc=True)
+    errors = np.array([each.mean[-1] - 3 * mean for each in results])
+    assert np.mean(errors**2) < 3 * variance / 4000 / least
+    assert np.mean([each.var[-1] for each in results]) == pytest.approx(3 * variance, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("common", [None, 0.4])
+def test_a_population_agrees_with_independent_particles(common):
+    model = fc.Model(
+        drift=lambda x, m: m.mean - 2 * x,
+        diffusion=0.5,
+        common_diffusion=common,
+        log_density=lambda x, y: fc.logpdf.normal(y, x, 0.5),
+        initial=stats.norm(1.0, 0.5),
+        population={"mean": fc.Mean()},
+    )
+    data = fc.Observations.from_samples([1.0, 0.3, 0.8])
+    plain, quasi = (
+        [each.mean[-1] for each in repeat(model, data, 1000, 20, dt=0.25, qmc=qmc)]
+        for qmc in (False, True)
+    )
+    assert abs(np.mean(plain) - np.mean(quasi)) < 4 * stats.sem(plain)
+    assert np.var(quasi) < np.var(plain)
+
+
+def test_a_compiled_model_steps_as_run_filter_does():
+    compiled = LINEAR.compile(qmc=True)
+    state = compiled.start(500, seed=2)
+    for time, increment in zip(PATH.times[1:], PATH.increments, strict=True):
+        compiled.step(state, time, increment)
+    whole = fc.run_filter(LINEAR, PATH, 500, qmc=True, seed=2)
+    np.testing.assert_array_equal(np.ravel(compiled.particles(state)), whole.final.x)
+
+
+@pytest.mark.slow
+def test_cells_gain_too():
+    model = fc.Model(
+        drift=lambda x: -x,
+        diffusion=0.7,
+        sensor=lambda x, u: np.exp(-((x - u) ** 2)),
+        initial=0.3,
+        cells=fc.Cells.grid((-2.0, 2.0), 6),
+    )
+    data = fc.simulate(model, t_end=1.0, dt=0.1, seed=1).observations
+    plain, quasi = (
+        [each.mean[-1] for each in repeat(model, data, 2000, 20, qmc=qmc)] for qmc in (False, True)
+    )
+    assert abs(np.mean(plain) - np.mean(quasi)) < 4 * stats.sem(plain)
+    assert np.var(quasi) < np.var(plain) / 100

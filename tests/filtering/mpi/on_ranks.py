@@ -137,6 +137,15 @@ def check_oracle():
             assert np.abs([result.mean, result.var, result.log_mass] - np.array(exact)).max() < 0.15
 
 
+def check_qmc():
+    exact = linear_gaussian(DY[:4], DT, a=-1, abar=0.5, s1=0.6, s2=0.3, c=2, m0=0.5, p0=1.0)
+    data = fc.Observations.from_increments(DY[:4], dt=DT)
+    for seed in range(4):
+        result = run(linear(), data, 20_000, seed=seed, qmc=True)
+        assert result.resampled[1:].all()
+        assert np.abs(result.mean - exact[0]).max() < 1e-3  # independent particles: 7e-3
+
+
 def check_children():
     """Every parent gets the children that its method promises."""
     for heavy in (slice(None), slice(-300, None), slice(5, 700), [1500]):
