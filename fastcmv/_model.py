@@ -262,6 +262,6 @@ def checked_terms(argument: str, given: Any) -> dict[str, Term]:
         if argument == "record" and term.per_particle:
             raise ModelError(
                 f"record[{name!r}] gives each particle its own value, so it cannot be recorded; "
-                "put it in measure, and record an fc.Mean of it"
+                "give it fixed points at=, or put it in measure and record an fc.Mean of it"
             )
     return terms

@@ -86,9 +86,13 @@ class BoundModel:
         self.params = self._place_params(varying_params)
         # A method would close a cycle, and the particles would outlive their filter.
         self._example = functools.partial(_example, model, particles)
-        self._plan_terms(record, lender)
         self._functions: list[Bound] = []
-        self.observed = self._infer_observed() if data.observed is None else data.observed
+        observed = data.observed
+        terms_read_data = any(t.names("y", "c") for t in [*model.terms.values(), *record.values()])
+        if observed is None and terms_read_data:
+            observed = lender.observed if lender else self._infer_observed_before_terms()
+        self._plan_terms(record, lender, observed if terms_read_data else None)
+        self.observed: Shape = self._infer_observed() if observed is None else observed
         self.channels = math.prod(self.observed)
 
     def attach(self, name: str, shape: Shape) -> Slot:
@@ -122,12 +126,16 @@ class BoundModel:
         own = {name: self.attach(f"params.{name}", shapes[name]) for name in varying}
         return Bundle.of(shared | own)
 
-    def _plan_terms(self, record: Mapping[str, Term], lender: "BoundModel | None") -> None:
+    def _plan_terms(
+        self, record: Mapping[str, Term], lender: "BoundModel | None", y: Shape | None
+    ) -> None:
+        """``y`` is the shape of an observation, if any term reads the data."""
         terms = self.terms = TermPlanner(self.particles, self.params, self._example)
         if lender is not None:
             terms.measure = dict(lender.terms.measure)
             terms.reserve((lender.n_measured,))
             terms.reserve_local((lender.terms.local_rows,))
+        self.term_data = None if y is None else self._reserve_term_data(y)
         if self.population is not None:
             self.population.plan(self)
         if lender is None:
@@ -143,6 +151,33 @@ class BoundModel:
         self.records = {k: terms.add_term(f"record[{k!r}]", term) for k, term in record.items()}
         self.each_row = terms.stage()
         self.n_reported: int = terms.values - self.n_measured
+
+    def _reserve_term_data(self, y: Shape) -> int:
+        """Room for the terms' own ``y`` and ``c``, and where it begins."""
+        terms = self.terms
+        first = terms.values
+        terms.data["y"] = terms.reserve(y)
+        slots = tuple(terms.reserve(slot.shape) for slot in self.inputs.slots)
+        terms.data["c"] = self.inputs._replace(slots=slots)
+        return first
+
+    def data_in_scope(self, y: Shape) -> dict[str, Argument]:
+        """``y`` and ``c`` at the scope's present time."""
+        slots = tuple(slot._replace(field="inputs_now") for slot in self.inputs.slots)
+        return {"y": Slot("latest", y), "c": self.inputs._replace(slots=slots)}
+
+    def _infer_observed_before_terms(self) -> Shape:
+        """The terms need the shape of y, and the functions that tell it need the terms' shapes."""
+        failures = []
+        for guess in dict.fromkeys([(), self.particles.shape, (_MOST_CHANNELS,)]):
+            self.terms = TermPlanner(self.particles, self.params, self._example)
+            self._reserve_term_data(guess)
+            try:
+                self.terms.add_measure(self.model.terms)
+                return self._infer_observed()
+            except ModelError as error:
+                failures.append(error)
+        raise failures[0]
 
     def functions(self) -> list[Bound]:
         """All that have been compiled, with those of the terms."""
@@ -176,8 +211,7 @@ class BoundModel:
         if name in _GENERATORS:
             arguments["rng"] = self._generators[name]
         if name in _AT_SAMPLE_TIME and self.kind == "samples":
-            now = tuple(slot._replace(field="inputs_now") for slot in self.inputs.slots)
-            arguments |= {"t": Slot("now"), "c": self.inputs._replace(slots=now)}
+            arguments |= {"t": Slot("now"), "c": self.data_in_scope(self.observed)["c"]}
         return arguments
 
     def _shaped(self, name: str, shapes: Sequence[Shape], wanted: str, out: Any = None) -> Any:

@@ -197,6 +197,10 @@ def _add_laws(parts: RunParts) -> None:
     """What the terms in ``m`` need beside the cloud itself."""
     bound = parts.bound
     model = bound.model
+    if bound.term_data is not None:
+        from fastcmv._engine.term_data import add_term_data
+
+        add_term_data(parts, bound.term_data)
     if bound.population:
         bound.population.plug_in(parts)
     may_bridge = bound.kind == "path" and model.has("common_diffusion") and model.cells is None

@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from fastcmv._compiler.frame import Frame, Shape, TileLoop
+from fastcmv._compiler.frame import Frame, Shape, Slot, TileLoop
 from fastcmv._compiler.function import UserFunction
 from fastcmv._compiler.loops import tile_loop
 from fastcmv._errors import ModelError
@@ -58,7 +58,8 @@ def flat_columns(planner: TermPlanner, function: UserFunction | None) -> tuple[C
         if function is None and particles.components == 1:
             view = planner.schedule(Columns, _view_state, values=planner.zeros(1, 0))
             return view, particles.shape
-        bound = function and planner.bind(function)
+        # A Convolution's weight may call the particle `other`.
+        bound = function and planner.bind(function, other=Slot("x", particles.shape))
         shape = bound.shape if bound else particles.shape
         loop = tile_loop((bound,), particles.tile_size) if bound else None
         planner.need_scratch(math.prod(shape))

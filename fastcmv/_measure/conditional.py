@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastcmv._compiler.frame import Slot
 from fastcmv._data.numbers import as_float
@@ -29,6 +30,7 @@ from fastcmv._measure.columns import (
     one_column,
     unequal_weights,
 )
+from fastcmv._measure.fixed_points import Points, TermOfEachParticle
 from fastcmv._measure.grid import (
     MOST_EXACT,
     SPARE,
@@ -46,7 +48,7 @@ from fastcmv._measure.grid import (
 from fastcmv._measure.order import OrderWorkspace, shared_workspace
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
-from fastcmv._measure.term import Pass, Term
+from fastcmv._measure.term import Pass
 from fastcmv._numba.arrays import Floats, Floats1, Floats2
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.structs import Struct
@@ -410,22 +412,24 @@ def _run_exact(task: RegressionPass) -> None:
     task.probe(task, task.particles)
 
 
-class ConditionalMean(Term):
+class ConditionalMean(TermOfEachParticle):
     """E[f | given] at this particle's own value of ``given``: Σ w K f / Σ w K.
 
     K is a Gaussian in ``given`` whose standard deviation is ``bandwidth``. By default that is
     0.9 min(sd, IQR / 1.349) ESS^(-1/5) of the cloud at each step, or less if its modes lie far
     apart. ``given`` returns one number, and ``f`` may return a tuple. None stands for x.
+    With ``at``, it is taken at those values of ``given``.
     """
-
-    per_particle = True
 
     def __init__(
         self,
         f: Callable[..., Any] | None,
         given: Callable[..., Any] | None,
         bandwidth: float | None = None,
+        *,
+        at: ArrayLike | None = None,
     ) -> None:
+        self._set_points(at)
         self.f = self._function(f)
         self.given = self._function(given)
         self.bandwidth = None if bandwidth is None else as_float(bandwidth, "bandwidth")
@@ -435,18 +439,20 @@ class ConditionalMean(Term):
     def build(self, planner: TermPlanner) -> Slot:
         f, shape = flat_columns(planner, self.f)
         given = one_column(planner, self.given, "given")
+        fixed = self.bandwidth
+        fields: dict[str, Any] = {
+            "f": f,
+            "weights": flat_weights(planner),
+            "bandwidth": Bandwidth(value=fixed) if fixed else silverman_bandwidth(planner, given),
+        }
+        if self.at is not None:
+            points = Points(planner, self.at, (), given, self.given)
+            return points.schedule(RegressionPass, _probe, shape, given=points.columns, **fields)
         slot = planner.reserve_local(shape)
         n = planner.particles.whole
-        fixed = self.bandwidth
+        procedure = _run_exact if n <= MOST_EXACT else _run_binned
         task = planner.schedule(
-            RegressionPass,
-            _run_exact if n <= MOST_EXACT else _run_binned,
-            probe=_probe,
-            f=f,
-            given=given,
-            weights=flat_weights(planner),
-            bandwidth=Bandwidth(value=fixed) if fixed else silverman_bandwidth(planner, given),
-            row=slot.offset,
+            RegressionPass, procedure, probe=_probe, given=given, row=slot.offset, **fields
         )
         if n > MOST_EXACT:
             # More nodes leave fewer outliers, but every node is smoothed at every step.

@@ -6,17 +6,20 @@ estimated, and the grid is moved, refined or given up until that is small. Every
 so the result depends on the cloud alone.
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastcmv._compiler.frame import Slot
 from fastcmv._errors import ModelError
 from fastcmv._kernels.rows import copy, fill
 from fastcmv._measure.columns import Columns, Weights, evaluate, flat_columns, flat_weights
+from fastcmv._measure.fixed_points import Points, TermOfEachParticle
 from fastcmv._measure.grid import (
     LEAST_WIDTH,
     MOST_EXACT,
@@ -40,9 +43,10 @@ from fastcmv._measure.mesh import (
 from fastcmv._measure.pairs import Lags, add_pairs, new_lags
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
-from fastcmv._measure.term import Pass, Term, unfused_kernel
+from fastcmv._measure.term import TERM_ARGUMENTS, Pass, unfused_kernel
 from fastcmv._measure.tree import Tree, new_tree
 from fastcmv._numba.arrays import Floats1
+from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
 # Estimated rms errors, relative to the term. The promise is 1%, and the estimate errs high.
@@ -61,12 +65,22 @@ _ENTRY_COST = 40.0  # of an entry of a signal
 _TREE_COSTS = (300.0, 3000.0)  # of a point in the tree, in 1-D and 2-D, unless k is rough far out
 
 
+class Factors(Struct):
+    """For ``weight=``: each of its numbers in turn scales the weights, on one and the same grid."""
+
+    columns: Columns
+    weights: Weights
+    scaled: Weights  # what the convolution takes for the weights
+
+
 class ConvolutionPass(Pass):
     probe: Callable[["ConvolutionPass", Particles], None]
     points: Columns
     weights: Weights
     lags: list[Lags]  # by thread
     row: int  # the first of `particles.local`
+    n_factors: int  # the numbers that ``weight`` gives, if there is one
+    factors: Factors
     # The rest is set only if the cloud is binned.
     mesh: Mesh
     tree: Tree
@@ -83,20 +97,46 @@ def share_scopes(task: ConvolutionPass) -> None:
 
 
 @unfused_kernel
+def _scale_part(part: int, parts: int, factors: Factors, factor: int) -> None:
+    start, stop = chunk_range(part, parts, factors.scaled.values.size)
+    scaled = factors.scaled.values[start:stop]
+    copy(scaled, factors.weights.values[start:])
+    if factor >= 0:
+        values = factors.columns.values[factor, start:]
+        for i in range(scaled.size):
+            scaled[i] *= values[i]
+
+
+@unfused_kernel
+def scale_weights(factors: Factors, factor: int) -> None:
+    """Write ``factors.scaled``. A ``factor`` of -1 leaves the weights as they are."""
+    parallel_for(_scale_part, factors.weights.particles.threads, (factors, factor))
+
+
+@unfused_kernel
+def _unscale_weights(factors: Factors) -> None:
+    """The grid is chosen for the plain weights, whose error can be estimated."""
+    scale_weights(factors, np.int64(-1))
+
+
+@unfused_kernel
 def _probe(task: ConvolutionPass, others: Particles) -> None:
     """Write the exact sum into the others' ``local``, in O(N) for each."""
     worker = task.particles.workers[0]
     lags = task.lags[0]
     everyone = (np.int64(0), task.particles.n)
     share_scopes(task)
-    for tile in range(len(others.x)):
-        select_tile(worker, others, tile)
-        places = evaluate(task.points, worker)
-        sums = worker.local[task.row :]
-        for i in range(len(lags.results)):
-            fill(sums[i], 0.0)
-        lanes = (np.int64(0), worker.lanes)
-        add_pairs(lags, places, lanes, task.points.values, task.weights.values, everyone, sums)
+    for factor in range(max(task.n_factors, 1)):
+        if task.n_factors:
+            scale_weights(task.factors, factor)
+        for tile in range(len(others.x)):
+            select_tile(worker, others, tile)
+            places = evaluate(task.points, worker)
+            sums = worker.local[task.row + factor * len(lags.results) :]
+            for i in range(len(lags.results)):
+                fill(sums[i], 0.0)
+            lanes = (np.int64(0), worker.lanes)
+            add_pairs(lags, places, lanes, task.points.values, task.weights.values, everyone, sums)
 
 
 @unfused_kernel
@@ -288,8 +328,8 @@ def _sum_outliers(task: ConvolutionPass) -> None:
 
 
 @unfused_kernel
-def _read_tiles(part: int, parts: int, task: ConvolutionPass) -> None:
-    """Interpolate the fields at this part's particles, into the term's rows of ``local``."""
+def _read_tiles(part: int, parts: int, task: ConvolutionPass, row: int) -> None:
+    """Interpolate the fields at this part's particles, into ``local`` from ``row`` on."""
     particles = task.particles
     worker = particles.workers[part]
     grid = task.mesh.binning.grid
@@ -297,26 +337,32 @@ def _read_tiles(part: int, parts: int, task: ConvolutionPass) -> None:
         select_tile(worker, particles, tile)
         locate(grid, worker)
         for i in range(len(task.mesh.fields)):
-            interpolate(grid, worker, task.mesh.fields[i], worker.local[task.row + i])
+            interpolate(grid, worker, task.mesh.fields[i], worker.local[row + i])
 
 
 @unfused_kernel
-def write_values(task: ConvolutionPass) -> None:
-    """Write every particle's value into ``local``, once `try_grid` has accepted a grid."""
+def write_values(task: ConvolutionPass, factor: int) -> None:
+    """Write every particle's value into ``local``, once `try_grid` has accepted a grid.
+
+    With factors, the weights scaled by this one must have been binned on it.
+    """
+    row = task.row + factor * len(task.mesh.fields)
     particles = task.particles
     grid = task.mesh.binning.grid
     tree = task.tree
+    if task.n_factors and grid.low[0] <= grid.high[0]:
+        task.mesh.convolve_masses(task.mesh, False)
     tree.n_fixed = 0
     tree.n_points = 0
     if grid.outliers.listed.size:
         _sum_outliers(task)
-    parallel_for(_read_tiles, particles.threads, (task,))
+    parallel_for(_read_tiles, particles.threads, (task, row))
     for point in range(tree.n_fixed, tree.n_points):
         own = tree.names[point] - grid.outliers.first_own
         if 0 <= own < grid.n_own_outliers:
             tile, lane = divmod(grid.own_outliers[own], particles.x.shape[2])
             for i in range(len(tree.sums)):
-                particles.local[tile, task.row + i, lane] = tree.sums[i, point]
+                particles.local[tile, row + i, lane] = tree.sums[i, point]
 
 
 @unfused_kernel
@@ -330,7 +376,11 @@ def _run_binned(task: ConvolutionPass) -> None:
     while not try_grid(task, attempt):
         _bin(binning)
         attempt += 1
-    write_values(task)
+    for factor in range(max(task.n_factors, 1)):
+        if task.n_factors:
+            scale_weights(task.factors, factor)
+            _bin(binning)
+        write_values(task, factor)
 
 
 def _first_side(n: int, axes: int) -> int:
@@ -340,7 +390,16 @@ def _first_side(n: int, axes: int) -> int:
     return 128 if n < 500_000 else 256
 
 
-def _new_binning(planner: TermPlanner, points: Columns, bins: int | None) -> Binning:
+def _new_factors(planner: TermPlanner, columns: Columns) -> Factors:
+    scaled = Weights(values=planner.zeros(planner.particles.n))
+    factors = Factors(columns=columns, weights=flat_weights(planner), scaled=scaled)
+    planner.add_pass(functools.partial(_unscale_weights, factors))
+    return factors
+
+
+def _new_binning(
+    planner: TermPlanner, points: Columns, weights: Weights, bins: int | None
+) -> Binning:
     n = planner.particles.whole
     axes = len(points.values)
     side = bins or _first_side(n, axes)
@@ -348,28 +407,39 @@ def _new_binning(planner: TermPlanner, points: Columns, bins: int | None) -> Bin
     if bins is None:
         most_size = max(most_size, min(2 ** (_SIZE_PER_PARTICLE * n).bit_length(), _MOST_SIZE))
     fields = binning_fields(planner, points, most_size)
+    fields["grid"].weights = weights
     return planner.schedule(Binning, _run_binning, first_side=side, **fields)
 
 
-class Convolution(Term):
+class Convolution(TermOfEachParticle):
     """Σ w k(r) over all particles, this one included, where r = x - other, in 1-D or 2-D.
 
     ``k`` may return a tuple, and ``of`` picks the one or two numbers that stand for x. For a smooth
     k the result is within 1% rms of the exact sum: each step estimates its error, and refines its
     grid or takes a slower method until that is so. ``bins`` fixes the nodes on each axis instead,
     and leaves their error unchecked.
+
+    ``weight`` is a function of ``other``, and makes the sum Σ w weight(other) k(r). If it returns a
+    tuple, the result has a first axis for that. With ``at``, values of ``of``, the exact sum is
+    taken there.
     """
 
-    per_particle = True
-
     def __init__(
-        self, k: Callable[..., Any], bins: int | None = None, of: Callable[..., Any] | None = None
+        self,
+        k: Callable[..., Any],
+        bins: int | None = None,
+        of: Callable[..., Any] | None = None,
+        *,
+        weight: Callable[..., Any] | None = None,
+        at: ArrayLike | None = None,
     ) -> None:
         if bins is not None and not (isinstance(bins, numbers.Integral) and bins >= 2):
             raise ModelError(f"bins must be a whole number, at least 2, not {bins!r}")
-        self.k = self._required("k", k, ("r", "t", "m", "p"))
+        self.k = self._required("k", k, ("r", "t", "m", "p", "c", "y"))
         self.bins = bins
         self.of = self._function(of)
+        self.weight = self._function(weight, (*TERM_ARGUMENTS, "other"))
+        self._set_points(at)
 
     def build(self, planner: TermPlanner) -> Slot:
         points, shape = flat_columns(planner, self.of)
@@ -379,21 +449,28 @@ class Convolution(Term):
                 "them, as in of=lambda x: (x[0], x[1]), or use fc.Interaction"
             )
         lags, result = new_lags(planner, self.k, shape)
+        weights = flat_weights(planner)
+        fields: dict[str, Any] = {"lags": lags}
+        if self.weight:
+            columns, weight_shape = flat_columns(planner, self.weight)
+            result = weight_shape + result
+            fields |= {"factors": _new_factors(planner, columns), "n_factors": len(columns.values)}
+            weights = fields["factors"].scaled
+        fields["weights"] = weights
+        if self.at is not None:
+            fixed = Points(planner, self.at, shape, points, self.of)
+            return fixed.schedule(ConvolutionPass, _probe, result, points=fixed.columns, **fields)
         slot = planner.reserve_local(result)
         n = planner.particles.n
         axes = len(points.values)
-        fields: dict[str, Any] = {
-            "probe": _probe,
-            "points": points,
-            "weights": flat_weights(planner),
-            "lags": lags,
-            "row": slot.offset,
-        }
+        fields |= {"probe": _probe, "points": points, "row": slot.offset}
         if planner.particles.whole <= MOST_EXACT:
             planner.schedule(ConvolutionPass, _run_exact, **fields)
             return slot
         bins = None if self.bins is None else int(self.bins)
-        binning = planner.once((Binning, points, bins), lambda: _new_binning(planner, points, bins))
+        binning = planner.once(
+            (Binning, points, weights, bins), lambda: _new_binning(planner, points, weights, bins)
+        )
         most_nodes = binning.spectrum.shape[1] // 2**axes
         planner.schedule(
             ConvolutionPass,

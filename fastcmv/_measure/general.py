@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastcmv._compiler.frame import Frame, Slot, TileLoop
+from numpy.typing import ArrayLike
+
+from fastcmv._compiler.frame import Bundle, Frame, Slot, TileLoop
 from fastcmv._compiler.loops import tile_loop
 from fastcmv._kernels.rows import add_scaled, all_finite, copy, fill
 from fastcmv._measure.columns import Weights, flat_weights, share_scope
+from fastcmv._measure.fixed_points import Points, TermOfEachParticle
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
 from fastcmv._measure.term import TERM_ARGUMENTS, Pass, Term, raise_not_finite, require_finite
@@ -61,17 +64,16 @@ def _run_interaction(task: _InteractionPass) -> None:
     task.probe(task, task.particles)
 
 
-class Interaction(Term):
+class Interaction(TermOfEachParticle):
     """Σ w k(x, other) over all particles ``other``, this one included. ``k`` may return a tuple.
 
     It is exact, in O(N²) time and O(N) memory. If k depends only on x - other, `Convolution` is
-    far faster.
+    far faster. With ``at``, it is taken at those states.
     """
 
-    per_particle = True
-
-    def __init__(self, k: Callable[..., Any]) -> None:
+    def __init__(self, k: Callable[..., Any], *, at: ArrayLike | None = None) -> None:
         self.k = self._required("k", k, (*TERM_ARGUMENTS, "other"))
+        self._set_points(at)
 
     def build(self, planner: TermPlanner) -> Slot:
         particles = planner.particles
@@ -79,25 +81,29 @@ class Interaction(Term):
         def example(slot: Slot) -> Any:
             return planner.example(slot._replace(field="x") if slot.field == "point" else slot)
 
-        k = planner.bind(self.k, example=example, other=Slot("point", particles.shape))
-        slot = planner.reserve_local(k.shape)
+        m = Bundle.of(planner.measure) if self.at is None else planner.whole_cloud_terms()
+        k = planner.bind(self.k, example=example, other=Slot("point", particles.shape), m=m)
         planner.need_scratch(k.size)
         planner.point_size = max(planner.point_size, particles.components)
-        planner.work_per_particle += particles.n / _PAIRS_PER_STEP
+        fields: dict[str, Any] = {
+            "weights": flat_weights(planner),
+            "loop": tile_loop((k,), particles.tile_size),
+            "rows": k.size,
+        }
+        if self.at is not None:
+            points = Points(planner, self.at, particles.shape)
+            return points.schedule(_InteractionPass, _probe, k.shape, **fields)
+        slot = planner.reserve_local(k.shape)
+        planner.work_per_particle += planner.sources / _PAIRS_PER_STEP
         planner.schedule(
-            _InteractionPass,
-            _run_interaction,
-            probe=_probe,
-            weights=flat_weights(planner),
-            loop=tile_loop((k,), particles.tile_size),
-            row=slot.offset,
-            rows=k.size,
+            _InteractionPass, _run_interaction, probe=_probe, row=slot.offset, **fields
         )
         return slot
 
 
 class _FunctionalPass(Pass):
     weights: Weights
+    n: int  # the particles that g sees: any others are only there to read the terms
     frame: Frame  # its point holds the weights, and then a row for each particle
     loop: TileLoop
     result: Floats2
@@ -108,10 +114,10 @@ class _FunctionalPass(Pass):
 def _lay_out_cloud(part: int, parts: int, task: _FunctionalPass) -> None:
     """Copy this part's weights and states into ``frame.point``, as g expects them."""
     x = task.particles.x
-    n = task.particles.n
+    n = task.n
     point = task.frame.point
-    tiles, components, size = x.shape
-    for tile in range(*chunk_range(part, parts, tiles)):
+    _, components, size = x.shape
+    for tile in range(*chunk_range(part, parts, -(-n // size))):
         first = tile * size
         stop = min((tile + 1) * size, n)
         copy(point[first:stop], task.weights.values[first:])
@@ -146,14 +152,14 @@ class Functional(Term):
 
     def build(self, planner: TermPlanner) -> Slot:
         particles = planner.particles
-        n = planner.particles.n
+        n = planner.sources
         w = Slot("point", (n,))
         x = Slot("point", (n, *particles.shape), n)
         point = planner.zeros(w.size + x.size)
 
         def example(slot: Slot) -> Any:
             if slot == x:
-                return particles.states(copy=False)
+                return particles.states(copy=False)[:n]
             return 1 / n if slot == w else planner.example(slot)
 
         g = planner.bind(self.g, example=example, x=x, w=w, m=planner.whole_cloud_terms())
@@ -162,6 +168,7 @@ class Functional(Term):
             _FunctionalPass,
             _run_functional,
             weights=flat_weights(planner),
+            n=n,
             frame=Frame(point=point),
             loop=tile_loop((g,), 1),
             result=planner.zeros(g.size, 1),

@@ -10,6 +10,7 @@ each cell, and rides through the same FFT as the imaginary part of the table.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -100,7 +101,7 @@ def padded(side: int) -> int:
     return size
 
 
-def binning_fields(planner: TermPlanner, points: Columns, most_size: int) -> dict[str, object]:
+def binning_fields(planner: TermPlanner, points: Columns, most_size: int) -> dict[str, Any]:
     """The arrays of a `Binning` whose signals have at most this size."""
     spectrum = planner.lazy_zeros(2, most_size)
     twiddles = planner.lazy_zeros(2, most_size)

@@ -25,6 +25,7 @@ from fastcmv._measure.columns import (
     one_column,
     unequal_weights,
 )
+from fastcmv._measure.fixed_points import Points, TermOfEachParticle
 from fastcmv._measure.particles import Particles, select_tile
 from fastcmv._measure.planner import TermPlanner
 from fastcmv._measure.term import Pass, Term
@@ -168,19 +169,25 @@ def _probe_ranks(task: _RankPass, others: Particles) -> None:
                 worker.local[task.row + i, lane] = rank
 
 
-class Rank(Term):
+class Rank(TermOfEachParticle):
     """The weight of all the particles at or below this one, itself and its ties included.
 
-    It is taken of each number that ``of`` returns, or of x.
+    It is taken of each number that ``of`` returns, or of x. With ``at``, values of that, it is the
+    distribution function there.
     """
 
-    per_particle = True
-
-    def __init__(self, of: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, of: Callable[..., Any] | None = None, *, at: ArrayLike | None = None
+    ) -> None:
         self.of = self._function(of)
+        self._set_points(at)
 
     def build(self, planner: TermPlanner) -> Slot:
         columns, shape = flat_columns(planner, self.of)
+        if self.at is not None:
+            points = Points(planner, self.at, shape, columns, self.of)
+            inputs = {"columns": points.columns, "weights": flat_weights(planner)}
+            return points.schedule(_RankPass, _probe_ranks, shape, **inputs)
 
         def make() -> Slot:
             slot = planner.reserve_local(shape)

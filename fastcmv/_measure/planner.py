@@ -164,7 +164,7 @@ class TermPlanner:
     @contextlib.contextmanager
     def sums(self, function: Bound | None, weighted: bool) -> Iterator[SumsBuilder]:
         """Where to add moments of ``function``: the sweep's own sums, if they can take them."""
-        if weighted and not (function and function.function.names("m")):
+        if weighted and not (function and function.function.names("m", "c", "y")):
             yield self._fused
             return
         own = SumsBuilder(self.particles, weighted)

@@ -16,7 +16,7 @@ from fastcmv._numba.structs import Struct
 if TYPE_CHECKING:
     from fastcmv._measure.planner import TermPlanner
 
-TERM_ARGUMENTS = ("t", "x", "m", "p")
+TERM_ARGUMENTS = ("t", "x", "m", "p", "c", "y")
 
 unfused_kernel = kernel(fastmath=False)
 """A kernel that rounds every product, so that all its copies give the same bits.

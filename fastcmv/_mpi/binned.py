@@ -71,10 +71,14 @@ class PooledConvolution:
         while not self._try_grid(attempt):
             _bin(self._ranks, binning)
             attempt += 1
-        points = grid.outliers.listed.size + np.count_nonzero(grid.masses[: grid.nodes])
-        if grid.outliers.listed.size and points > task.tree.names.size:
-            task.tree = new_tree(self._planner, list(task.lags), 2 * int(points))
-        convolution.write_values(task)
+        for factor in range(max(task.n_factors, 1)):
+            if task.n_factors:
+                convolution.scale_weights(task.factors, factor)
+                _bin(self._ranks, binning)
+            points = grid.outliers.listed.size + np.count_nonzero(grid.masses[: grid.nodes])
+            if grid.outliers.listed.size and points > task.tree.names.size:
+                task.tree = new_tree(self._planner, list(task.lags), 2 * int(points))
+            convolution.write_values(task, factor)
 
     def _try_grid(self, attempt: int) -> bool:
         """All follow the first rank that refuses the grid: unlike processors may round apart."""

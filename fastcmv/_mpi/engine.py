@@ -49,6 +49,8 @@ def require_poolable(argument: str, terms: Mapping[str, Term], n: int) -> None:
                 f"{what} needs all the particles in one process. With comm= the terms are "
                 + ", ".join(kind.__name__ for kind in _TERMS)
             )
+        if isinstance(term, _BINNED) and term.at is not None:
+            raise ModelError(f"{what} takes at= only with all the particles in one process")
         if isinstance(term, _BINNED) and n <= MOST_EXACT:
             raise ModelError(f"{what} needs more than {MOST_EXACT} particles with comm=")
 

@@ -280,6 +280,7 @@ def _records_of_pool(
     planner = engine.bound.terms.for_cloud(cloud)
     for name, slot in engine.bound.terms.measure.items():
         planner.measure[name] = planner.reserve_local(slot.shape)
+    planner.data = engine.bound.data_in_scope(engine.bound.observed)
     planner.data["y"] = planner.reserve_local(engine.bound.observed)
     slots: dict[str, Slot] = {
         name: planner.add_term(f"record[{name!r}]", term)

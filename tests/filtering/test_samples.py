@@ -156,12 +156,13 @@ def test_simulated_samples_have_the_model_s_law():
 
 
 def test_simulate_keeps_a_fine_path_at_the_times_asked_for():
-    model = fc.models.LinearGaussian(a=-1, abar=0.5, s2=0.3)
+    model = fc.Model(drift=lambda x: -x, common_diffusion=0.3, sensor=lambda x: x, initial=0.0)
     fine, coarse = (fc.simulate(model, 1, 0.125, times=t, seed=1) for t in (None, [0.5, 1]))
     assert coarse.times.tolist() == [0, 0.5, 1]
     np.testing.assert_allclose(coarse.signal, fine.signal[::4])
     np.testing.assert_allclose(coarse.observations.values, fine.observations.values[::4])
-    np.testing.assert_allclose(coarse.law.mean, fine.law.mean[::4])
+    again = fc.run_filter(model, coarse.observations, 10_000, dt=0.125, seed=2)
+    np.testing.assert_allclose(coarse.law.mean, again.mean, atol=0.005)
 
 
 def test_the_wrong_kind_of_data_is_refused():

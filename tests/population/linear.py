@@ -1,6 +1,6 @@
 """A linear crowd, and Kalman's filter for one member X and the crowd's mean.
 
-    dX = (A X + k (mean - X)) dt + OWN dW + common dB
+dX = (A X + k (mean - X)) dt + OWN dW + common dB
 """
 
 import math

@@ -27,10 +27,18 @@ BANKS = fc.models.SystemicRisk(rate=3.0, rho=0.8)
 
 
 def last_rows(model, data, n, **options):
-    runs = [(model, data, n, {"seed": s, "dt": DT, "record": CROWD_MEAN} | options) for s in range(16)]
+    runs = [
+        (model, data, n, {"seed": s, "dt": DT, "record": CROWD_MEAN} | options) for s in range(16)
+    ]
     return np.array(
         [
-            (r.mean[-1], r.records["crowd"][-1], r.var[-1], r.records["doubt"][-1], r.log_likelihood)
+            (
+                r.mean[-1],
+                r.records["crowd"][-1],
+                r.var[-1],
+                r.records["doubt"][-1],
+                r.log_likelihood,
+            )
             for r in fc.run_many(runs)
         ]
     )

@@ -9,6 +9,7 @@ import fastcmv as fc
 from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.options import Options
 from fastcmv._measure.particles import read_tiles
+from tests.population.linear import CROWD_MEAN
 
 DATA = fc.Observations.from_increments([0.3, -0.2], dt=0.5)
 TARGET = fc.Cloud([0.0])
@@ -61,7 +62,9 @@ def test_each_particle_reads_the_terms_of_its_own_population(terms, noise):
     for name, slot in engine.bound.terms.measure.items():
         found = local[:, slot.offset] if slot.varies else engine.scope.values[slot.offset]
         binned = not noise and name in ("pull", "smooth")
-        assert_allclose(found, naive(x, members)[name], atol=3e-3 if binned else 1e-12, err_msg=name)
+        assert_allclose(
+            found, naive(x, members)[name], atol=3e-3 if binned else 1e-12, err_msg=name
+        )
 
 
 @pytest.mark.slow
@@ -77,8 +80,8 @@ def test_each_member_moves_by_its_own_terms_of_both_laws(noise):
         **noise,
     )
     data = fc.Observations.from_increments([0.0], dt=1)
-    record = {"crowd": fc.Mean(lambda m: m.mean)}
     members = 3 if noise else 2000
-    result = fc.run_filter(model, data, 2000, dt=np.inf, n_members=members, record=record, seed=1)
+    result = fc.run_filter(model, data, 2000, dt=np.inf, n_members=members, record=CROWD_MEAN, seed=1)
     assert_allclose(result.records["crowd"][-1], 5 + (members + 1) / (2 * members), atol=0.3)
-    assert_allclose(result.var[-1], 10.1, rtol=0.05)
+    assert_allclose(result.var[-1], (11 - 1 / members) ** 2 / 12, rtol=0.05)
+    assert_allclose(result.records["doubt"][-1], 100 / 12 / 3 if noise else 0, rtol=0.15, atol=1e-9)

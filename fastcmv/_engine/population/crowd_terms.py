@@ -218,6 +218,8 @@ class _SmallClouds(Struct):
     terms: list[CloudTerms]  # for each worker
     of_crowd: Integers2  # a place among the small cloud's values, and its row of `local`
     of_members: Integers1  # for each of the first `Layout.own_rows`, the small cloud's row
+    y_at: int  # where the run's values hold the terms' y,
+    c_at: int  # and their inputs
     own_params: Integers2  # a place among the parameters, and the attached row that overrides it
 
 
@@ -225,11 +227,13 @@ def _plan_small_clouds(bound: BoundModel, layout: Layout) -> CrowdTerms:
     particles = bound.particles
     model = bound.model
     shared = Bundle.packed("params", {k: np.shape(v) for k, v in model.params.items()})
+    y: Any = bound.terms.data.get("y", Slot("values", (0,)))
     planners = []
     for _ in range(particles.n_workers):
         cloud = Particles(layout.members, particles.shape)
         cloud.write(0, np.broadcast_to(particles.current()[0, :, 0], (cloud.n, cloud.components)))
         planners.append(bound.terms.for_cloud(cloud, shared))
+        planners[-1].data = bound.data_in_scope(y.shape)
         planners[-1].add_measure(model.population, "population")
     planner = planners[0]
     bound.terms.bound += planner.bound
@@ -256,6 +260,8 @@ def _plan_small_clouds(bound: BoundModel, layout: Layout) -> CrowdTerms:
         ],
         of_crowd=_table(places[False], 2),
         of_members=np.array([row for row, _ in places[True]], np.int64),
+        y_at=y.offset,
+        c_at=y.offset + y.size,
         own_params=_table(own_params, 2),
     )
     return CrowdTerms(
@@ -277,8 +283,8 @@ def _take_crowd_by_crowd(task: _SmallClouds, worker: Worker) -> None:
     cloud = terms.particles
     scope = cloud.scope
     scope.now = worker.scope.now
-    scope.latest = worker.scope.latest
-    scope.inputs_now = worker.scope.inputs_now
+    scope.latest = worker.scope.values[task.y_at :]
+    scope.inputs_now = worker.scope.values[task.c_at :]
     scope.explains = worker.scope.explains
     copy(scope.params, worker.scope.params)
     for lane in range(worker.lanes):

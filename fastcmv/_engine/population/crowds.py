@@ -40,6 +40,7 @@ from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats, Floats1, Floats3
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.structs import Struct
+from fastcmv._numba.threads import chunk_range, parallel_for
 
 _COPIES = 3  # of the members: the tiles, those that resampling fills, and a snapshot
 # Crowds in a tile. Longer rows spread the fixed cost of a member's move, and shorter ones keep a
@@ -49,7 +50,7 @@ _TILE = 256
 
 class _Crowds(Struct):
     layout: Layout
-    take_terms: Callable[[Worker], None]
+    take_terms: Callable[[Worker], None] | None  # unless they wait for a `_TermsPass`
     shocks: Floats3  # scratch: ΔB, as the particle's own move left it
     addresses: int  # of noise, from one member of a crowd to the next
     normals: Normals  # the run's own source
@@ -57,6 +58,13 @@ class _Crowds(Struct):
     # To give the members the filter's terms that have a value for each particle.
     probes: list[Callable[[Particles], None]]
     probed: Particles
+
+
+class _TermsPass(Struct):
+    """For terms that read the data, which are in place only once the sweep is over."""
+
+    particles: Particles
+    take_terms: Callable[[Worker], None]
 
 
 class Crowds(Population):
@@ -81,6 +89,10 @@ class Crowds(Population):
         self._what = f"n_particles = {particles.whole} with crowds of n_members = {self.n_members}"
         require_room(_COPIES * lanes * others.size, self._what)
         self._terms = plan_crowd_terms(bound, self._layout)
+        self._waits = any(term.names("y", "c") for term in bound.model.population.values())
+        if self._waits:
+            task = _TermsPass(particles=particles, take_terms=self._terms.procedure)
+            bound.terms.add_pass(functools.partial(_run_terms_pass, task))
         work = particles.components + self._terms.work_per_member
         bound.terms.work_per_particle += self.n_members * work
 
@@ -93,7 +105,7 @@ class Crowds(Population):
         path.identity = Coefficient(diagonal=True, uniform=np.ones((sources, 1)))
         crowds = _Crowds(
             layout=self._layout,
-            take_terms=self._terms.procedure,
+            take_terms=None if self._waits else self._terms.procedure,
             shocks=path.shocks,
             addresses=-(-particles.whole // NORMAL_BLOCK) * NORMAL_BLOCK,
             normals=parts.normals,
@@ -176,8 +188,21 @@ def _advance(crowds: _Crowds, run: Run, worker: Worker) -> None:
         worker.x = x
         worker.first = first
         _load_own_terms(layout, worker, np.int64(0))
-    if run.moves or run.stale:
+    if crowds.take_terms and (run.moves or run.stale):
         crowds.take_terms(worker)
+
+
+@kernel
+def _run_terms_pass(task: _TermsPass) -> None:
+    parallel_for(_take_terms_of_tiles, task.particles.threads, (task,))
+
+
+@kernel
+def _take_terms_of_tiles(part: int, parts: int, task: _TermsPass) -> None:
+    worker = task.particles.workers[part]
+    for tile in range(*chunk_range(part, parts, len(task.particles.x))):
+        select_tile(worker, task.particles, tile)
+        task.take_terms(worker)
 
 
 @inlined

@@ -33,7 +33,11 @@ def moment_follower(parts: RunParts) -> Any:
     planner = bound.terms.for_cloud(bound.particles)
     places = []
     for name, term in bound.model.population.items():
-        if isinstance(term, Mean | Variance | Covariance) and term.weighted and not term.names("m"):
+        if (
+            isinstance(term, Mean | Variance | Covariance)
+            and term.weighted
+            and not term.names("m", "c", "y")
+        ):
             planner.add_measure({name: term}, "population")
             slot = bound.terms.measure[name]
             places += [(slot.varies, slot.offset + i) for i in range(slot.size)]
