@@ -81,7 +81,9 @@ def test_each_member_moves_by_its_own_terms_of_both_laws(noise):
     )
     data = fc.Observations.from_increments([0.0], dt=1)
     members = 3 if noise else 2000
-    result = fc.run_filter(model, data, 2000, dt=np.inf, n_members=members, record=CROWD_MEAN, seed=1)
+    result = fc.run_filter(
+        model, data, 2000, dt=np.inf, n_members=members, record=CROWD_MEAN, seed=1
+    )
     assert_allclose(result.records["crowd"][-1], 5 + (members + 1) / (2 * members), atol=0.3)
     assert_allclose(result.var[-1], (11 - 1 / members) ** 2 / 12, rtol=0.05)
     assert_allclose(result.records["doubt"][-1], 100 / 12 / 3 if noise else 0, rtol=0.15, atol=1e-9)

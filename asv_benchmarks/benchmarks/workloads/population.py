@@ -52,7 +52,9 @@ def crowds(n_members: int | None) -> Job:
     )
     options = {"dt": DT, "seed": 1, "n_members": n_members, "method": "bootstrap"}
     record = {"crowd": fc.Mean(lambda m: m.mean)}
-    return lambda: fc.run_filter(model, SAMPLES, CROWDS, record=record, **options).records["crowd"][-1]
+    return lambda: fc.run_filter(model, SAMPLES, CROWDS, record=record, **options).records["crowd"][
+        -1
+    ]
 
 
 def plain_filter() -> Job:
@@ -113,7 +115,9 @@ def nested_jax() -> Job:
         x, log_weights = carry
         y, key = row
         own, common, resampling = jax.random.split(key, 3)
-        noise = OWN * jax.random.normal(own, x.shape) + SHOCK * jax.random.normal(common, (CROWDS, 1))
+        noise = OWN * jax.random.normal(own, x.shape) + SHOCK * jax.random.normal(
+            common, (CROWDS, 1)
+        )
         x = x + K * DT * (x.mean(axis=1, keepdims=True) - x) + DT**0.5 * noise
         means = x.mean(axis=1)
         log_weights = log_weights - 0.5 * ((y - means) / NOISE) ** 2

@@ -141,6 +141,9 @@ def _sample_backwards(engine: Engine, history: WholeHistory, progress: Progress)
 
 
 def _require_density(model: Model, options: Options) -> None:
+    is_hidden = options.n_members or model.has("sensor", "log_density")
+    if model.population and model.has("common_diffusion") and is_hidden:
+        raise _no_density("a particle is a whole crowd, which no other crowd can have led to")
     if model.has("after_step"):
         raise _no_density("after_step changes it in an unknown way")
     if model.cells is not None or options.scheme != "euler":
