@@ -1,4 +1,4 @@
-"""Two models with exact likelihoods, and the maximum of such a likelihood."""
+"""Models with exact likelihoods, and the maximum of such a likelihood."""
 
 import functools
 
@@ -21,21 +21,65 @@ def _weigh(x, y, p):
 
 
 LEVEL = fc.Model(
-    transition=lambda x, z, p: x + np.sqrt(p.v[0]) * z,
+    transition=lambda x, z, p: x + np.sqrt(p.v[0] * p.times + p.plus) * z,
     log_density=_weigh,
     initial=lambda rng, n, p: rng.normal(1120, np.sqrt(p.v[1]), n),
-    params={"v": [1000.0, 10_000.0], "guard": [0.0, 0.0], "unused": 1.0},
+    params={"v": [1e3, 1e4], "guard": [0.0, 0.0], "unused": 1.0, "times": 1.0, "plus": 0.0},
 )
 
 
-def nile_log_likelihood(q, h):
+def nile_log_likelihood(q, h, flow=FLOW):
     """Kalman's recursion, for arrays of variances."""
     mean, var, total = 1120.0, h, 0.0
-    for y in FLOW:
+    for y in flow:
         spread = var + q + h
         total = total - ((y - mean) ** 2 / spread + np.log(2 * np.pi * spread)) / 2
         mean, var = y - h / spread * (y - mean), h - h * h / spread
     return total
+
+
+# No state, so the likelihood has no noise and a run costs next to nothing.
+LINE = fc.Model(
+    transition=lambda x: x,
+    log_density=lambda y, p, c: fc.logpdf.normal(
+        y, p.a + p.b * c.u + p.gain * np.cos(p.angle), p.sd
+    ),
+    initial=0.0,
+    params={"a": 0.0, "b": 0.0, "sd": 1.0, "gain": 0.0, "angle": 0.5},
+)
+WIDE = fc.Model(
+    transition=lambda x: x,
+    log_density=lambda y, p, c: fc.logpdf.normal(y, c.u @ p.beta, 1.0),
+    initial=0.0,
+    params={"beta": np.zeros(100)},
+)
+
+
+def wide_regression(rows=1200):
+    """The data and inputs of `WIDE`, and the exact estimate and its covariance."""
+    rng = np.random.default_rng(1)
+    u = rng.normal(size=(rows, 100)) + 0.5 * rng.normal(size=(rows, 1))
+    y = u @ rng.normal(size=100) + rng.normal(size=rows)
+    covariance = np.linalg.inv(u.T @ u)
+    return fc.Observations.from_samples(y), {"u": u}, covariance @ u.T @ y, covariance
+
+
+# Euler's step takes a few particles below zero once s is about 0.5, and the root is then NaN.
+ROOTED = fc.Model(
+    drift=lambda x: 1 - x,
+    diffusion=lambda x, p: p.s * np.sqrt(np.maximum(x, p.floor)),
+    log_density=lambda x, y: fc.logpdf.normal(y, x, 0.3),
+    initial=1.0,
+    params={"s": 0.3, "floor": -np.inf},
+)
+
+
+def rooted_data(s):
+    rng = np.random.default_rng(3)
+    x = [1.0]
+    for z in rng.normal(size=400):
+        x.append(x[-1] + 0.1 * (1 - x[-1]) + s * np.sqrt(0.1 * max(x[-1], 0)) * z)
+    return fc.Observations.from_samples(rng.normal(x[::5], 0.3), dt=0.5)
 
 
 DT = 0.1

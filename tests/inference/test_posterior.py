@@ -1,15 +1,18 @@
 import _thread
+import pickle
 import threading
 
+import arviz
 import numba
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from scipy import stats
+from scipy import signal, stats
 
 import fastcmv as fc
+from fastcmv._inference.fitting import diagnostics
 from tests.inference import cases
-from tests.inference.cases import COUPLED, LEVEL, NILE
+from tests.inference.cases import COUPLED, LEVEL, LINE, NILE
 
 FLAT = {"v": stats.uniform(0, [10_000, 40_000])}
 short = pytest.mark.filterwarnings("ignore:the chains have not mixed")
@@ -78,10 +81,103 @@ def test_a_chain_depends_on_neither_the_threads_nor_the_other_chains():
 
 def test_short_chains_are_doubted_and_plotted():
     with pytest.warns(RuntimeWarning, match="have not mixed"):
-        posterior = fc.sample_posterior(LEVEL, NILE, 100, FLAT, draws=20, tune=0, seed=1)
+        posterior = fc.sample_posterior(LEVEL, NILE, 100, FLAT, draws=6, tune=0, seed=1)
     ax = posterior.plot(Figure().subplots(), name="v[1]")
     assert np.array_equal([line.get_ydata() for line in ax.lines], posterior.draws["v"][..., 1])
-    assert repr(posterior).startswith("Posterior(4 x 20 draws, v[0] = ")
+    assert repr(posterior).startswith("Posterior(4 x 6 draws, v[0] = ")
+
+
+@pytest.mark.parametrize("kind", ["slow", "shifted", "spread", "heavy", "stuck"])
+def test_r_hat_and_ess_are_those_of_arviz(kind):
+    rng = np.random.default_rng(1)
+    trace = signal.lfilter([1], [1, -0.8], rng.normal(size=(4, 1001)))
+    if kind == "shifted":
+        trace[0] += 2
+    if kind == "spread":
+        trace[0] *= 0.1
+    if kind == "heavy":
+        trace = rng.standard_cauchy((4, 1000))
+    if kind == "stuck":
+        trace = np.repeat(trace[:, ::10], 10, axis=1)
+    assert diagnostics.r_hat(trace) == pytest.approx(arviz.rhat(trace), rel=1e-9)
+    assert diagnostics.effective_sample_size(trace) == pytest.approx(arviz.ess(trace), rel=0.02)
+    assert (diagnostics.r_hat(trace) > 1.1) == (kind in ("shifted", "spread"))
+    trace[1, 5] = np.nan
+    assert diagnostics.r_hat(trace) == np.inf
+
+
+@pytest.mark.parametrize(
+    "law", [stats.vonmises(2), stats.vonmises(3, loc=3), stats.wrapcauchy(0.5)]
+)
+def test_a_circular_prior(law):
+    y = np.array([0.9, 0.7, 1.1])
+    data = fc.Observations.from_samples(y)
+    model = LINE.with_params(gain=1, angle=9)
+    size = {"tune": 200, "draws": 900, "seed": 1}
+    posterior = fc.sample_posterior(model, data, 1, {"angle": law}, inputs={"u": 0}, **size)
+    draws = posterior.draws["angle"]
+    grid = np.linspace(0, 2 * np.pi, 1000, endpoint=False)
+    exact = law.logpdf(grid) + stats.norm.logpdf(y[:, None], np.cos(grid)).sum(axis=0)
+    assert np.ptp(draws) < 2 * np.pi
+    assert_matches_grid([np.cos(draws), np.sin(draws)], [np.cos(grid), np.sin(grid)], exact)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(1e9, 1), (0, 1e-9), (-1e12, 1e9)])
+def test_a_prior_of_any_size_and_offset(offset, scale):
+    panel = [fc.Observations.from_samples([offset + scale * y]) for y in (1.0, 2.0, 3.0)]
+    priors = {"a": stats.norm(offset, scale)}
+    size = {"tune": 100, "draws": 600, "seed": 1}
+    posterior = fc.sample_posterior(
+        LINE.with_params(sd=scale), panel, 1, priors, inputs={"u": 0}, **size
+    )
+    grid = np.linspace(-2, 5, 200)
+    exact = stats.norm.logpdf(grid, 1.5, 0.5)
+    assert_matches_grid([(posterior.draws["a"] - offset) / scale], [grid], exact)
+    assert posterior.ess["a"] > 0.4 * 2400  # a random walk gives at most 0.23 a draw
+    assert [paths.shape for paths in posterior.paths] == 3 * [(100, 1)]
+
+
+@pytest.mark.slow
+def test_a_hundred_parameters():
+    data, inputs, exact, covariance = cases.wide_regression()
+    priors = {"beta": stats.norm(0, 100)}
+    posterior = fc.sample_posterior(cases.WIDE, data, 1, priors, inputs=inputs, seed=1)
+    z = (posterior.draws["beta"] - exact) / np.sqrt(covariance.diagonal())
+    assert np.abs(z.mean(axis=(0, 1))).max() < 4.5 / np.sqrt(min(posterior.ess.values())) < 0.6
+    assert z.var() == pytest.approx(1, abs=0.1)
+
+
+def test_paths_have_the_smoothers_law_even_from_few_particles():
+    flow = cases.FLOW[:8]
+    data = fc.Observations.from_samples(flow, 1 + np.arange(8), t0=0)
+    model = LEVEL.with_params(v=[5e3, 5e3])
+    size = {"tune": 50, "draws": 1000, "n_paths": 800, "seed": 1}
+    posterior = fc.sample_posterior(model, data, 10, {"unused": stats.norm()}, **size)
+    prior = 5e3 * (2 + np.minimum.outer(np.arange(8), np.arange(8)))
+    gain = prior @ np.linalg.inv(prior + 5e3 * np.eye(8))
+    root = np.linalg.cholesky(prior - gain @ prior)
+    paths = pickle.loads(pickle.dumps(posterior)).paths
+    z = np.linalg.solve(root, (paths - 1120 - gain @ (flow - 1120)).T)
+    assert np.abs(z.mean(axis=1)).max() < 5 / np.sqrt(800)
+    assert np.abs(np.cov(z) - np.eye(8)).max() < 5 * np.sqrt(2 / 800)
+    assert posterior.path_draws["unused"].shape == (800,)
+
+
+def test_failing_particles_are_an_error_only_at_likely_values():
+    priors = {"s": stats.uniform(0, 2)}
+    size = {"tune": 100, "draws": 200, "dt": 0.1, "seed": 1}
+    with pytest.raises(fc.FilterError, match=r"some particles failed.* with s = .* turned NaN"):
+        fc.sample_posterior(cases.ROOTED, cases.rooted_data(0.7), 300, priors, **size)
+    posterior = fc.sample_posterior(cases.ROOTED, cases.rooted_data(0.15), 300, priors, **size)
+    assert repr(posterior).endswith(f", {posterior.failures} failures)")
+
+
+@short
+def test_max_runs_shortens_the_chains(capsys):
+    posterior = fc.sample_posterior(LEVEL, NILE, 200, FLAT, max_runs=600, progress=True, seed=1)
+    draws = posterior.log_likelihood.shape[1]
+    assert 500 < posterior.runs <= 600 and 70 < draws < 100
+    assert "100%" in capsys.readouterr().err
 
 
 def test_a_broken_model_raises():

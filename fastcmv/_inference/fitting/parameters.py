@@ -12,6 +12,8 @@ from fastcmv._numba.arrays import Floats
 
 AnyModel = TypeVar("AnyModel")
 
+ON_BOUND = 300.0  # the logit or logarithm from which a parameter is on its bound, short of overflow
+
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Estimate(Generic[AnyModel]):
@@ -31,6 +33,12 @@ def name_bounds(labels: Iterable[str], sides: Iterable[float]) -> dict[str, str]
     return {label: "lower" if side < 0 else "upper" for label, side in pairs if side}
 
 
+def digits(value: float, error: float) -> int:
+    """The significant digits that show a value down to a tenth of its error, and at least 5."""
+    ratio = abs(value) / error if error > 0 else 0.0
+    return min(17, 2 + math.ceil(math.log10(ratio))) if ratio > 1e3 else 5
+
+
 class Free:
     """The parameters that ``given`` names, laid end to end in its order."""
 
@@ -47,6 +55,8 @@ class Free:
             for name, shape in self.shapes.items()
             for at in np.ndindex(shape)
         ]
+        if not self.labels:
+            raise ValueError(f"{argument} names only empty arrays, so nothing is free")
 
     def join(self, values: Mapping[str, Any]) -> Floats:
         """One vector. A number stands for every entry of an array."""
@@ -66,14 +76,24 @@ class Free:
 
 
 class Box:
-    """Bounds, with a map onto them from all of space, under which steps are relative.
+    """Bounds, with a map onto them from all of space, whose coordinates are called ``u``.
 
     A coordinate is the logit between two bounds, the log of the distance to a single one, or the
-    inverse sinh where there is none.
+    parameter itself where there is none. Each is zero at the start, so that no digits are lost to
+    a large offset or to far bounds.
+
+    Args:
+        circular: marks the angles. They have no bound in ``u``, and wrap around into the box.
     """
 
-    def __init__(self, free: Free, lower: Floats, upper: Floats, argument: str) -> None:
-        for label, value, low, high in zip(free.labels, free.start, lower, upper, strict=True):
+    def __init__(
+        self, free: Free, lower: Floats, upper: Floats, argument: str, circular: Any = False
+    ) -> None:
+        self.circular = np.broadcast_to(circular, lower.shape).astype(bool)
+        self.lower = lower
+        self.upper = upper
+        start = self._wrapped(free.start)
+        for label, value, low, high in zip(free.labels, start, lower, upper, strict=True):
             if not low < high:
                 raise ValueError(f"{argument} for {label} need low < high, not ({low}, {high})")
             if not (low <= value <= high and math.isfinite(value)):
@@ -81,37 +101,42 @@ class Box:
                     f"the model's {label} = {value} is the start, but lies outside its {argument}, "
                     f"({low}, {high}); choose another with model.with_params"
                 )
-        self.lower = lower
-        self.upper = upper
-        self._below = np.isfinite(lower)
-        self._above = np.isfinite(upper)
-        self._both = self._below & self._above
-        self._none = ~(self._below | self._above)
-        self.size = np.where(free.start == 0, 1.0, np.abs(free.start))
+        self.linear = self.circular | (np.isinf(lower) & np.isinf(upper))
+        size = np.where(start == 0, 1.0, np.abs(start))
         # A start on a bound has an infinite coordinate, so it moves a little way in.
-        margin = 0.1 * np.minimum(self.size, upper - lower)
-        self.start = free.start + margin * (free.start == lower) - margin * (free.start == upper)
-
-    def first_guess(self) -> tuple[Floats, Floats]:
-        """The start in the unbounded coordinates, and steps of about the start's own size."""
-        gaps = np.where(
-            [self._below, self._above], [self.start - self.lower, self.upper - self.start], 1
-        )
-        u = np.where(self._none, np.arcsinh(self.start / self.size), np.log(gaps[0] / gaps[1]))
-        return u, np.minimum(1.0, np.maximum(self.size, 1.0) / self.slope(u))
+        margin = 0.1 * np.minimum(size, upper - lower)
+        self.start = start + margin * (start == lower) - margin * (start == upper)
+        # A first guess at a large change of each coordinate.
+        self.reach = np.select([self.circular, self.linear], [(upper - lower) / 6, size], 1.0)
+        self._below = np.where(self.linear, 1.0, self.start - lower)
+        self._above = np.where(self.linear, 1.0, upper - self.start)
+        self._slope_at_start = 1 / (1 / self._below + 1 / self._above)
 
     def point(self, u: Floats) -> Floats:
-        """The parameters at the unbounded coordinates ``u``, which may have leading axes."""
-        with np.errstate(all="ignore"):
-            grown = np.exp(u)
-            width = self.upper - self.lower
-            x = np.where(self._below, self.lower + grown, self.upper - 1 / grown)
-            x = np.where(self._both, self.lower + width / (1 + 1 / grown), x)
-            return np.where(self._none, self.size * np.sinh(u), x).clip(self.lower, self.upper)
+        """The parameters at the coordinates ``u``, which may have leading axes."""
+        logit, upper_ratio = self._ratios(u)
+        lower_ratio = upper_ratio * np.exp(logit)
+        with np.errstate(all="ignore"):  # each is measured from the nearest of three anchors
+            x = self.start + self._slope_at_start * np.expm1(logit) * upper_ratio
+            near_lower = (lower_ratio < 0.5) & np.isfinite(self.lower)
+            near_upper = (upper_ratio < 0.5) & np.isfinite(self.upper)
+            x = np.where(near_lower, self.lower + self._below * lower_ratio * (u > -ON_BOUND), x)
+            x = np.where(near_upper, self.upper - self._above * upper_ratio * (u < ON_BOUND), x)
+        return self._wrapped(np.where(self.linear, self.start + u, x))
 
     def slope(self, u: Floats) -> Floats:
         """The derivative of `point`."""
-        with np.errstate(all="ignore"):
-            slope = np.exp(np.where(self._below, u, -u))
-            slope = np.where(self._both, (self.upper - self.lower) / (2 + 2 * np.cosh(u)), slope)
-            return np.where(self._none, self.size * np.cosh(u), slope)
+        logit, upper_ratio = self._ratios(u)
+        return np.where(self.linear, 1.0, self._slope_at_start * np.exp(logit) * upper_ratio**2)
+
+    def _ratios(self, u: Floats) -> tuple[Floats, Floats]:
+        """``u`` short of overflow, and the distance to the upper bound over that at the start."""
+        logit = np.clip(u, -ON_BOUND, ON_BOUND)
+        return logit, 1 / (self._slope_at_start * (1 / self._below + np.exp(logit) / self._above))
+
+    def _wrapped(self, x: Floats) -> Floats:
+        if not self.circular.any():
+            return x
+        with np.errstate(invalid="ignore"):
+            angle = self.lower + (x - self.lower) % (self.upper - self.lower)
+        return np.where(self.circular, angle, x)

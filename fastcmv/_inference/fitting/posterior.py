@@ -1,22 +1,37 @@
-"""The posterior of the parameters, by particle marginal Metropolis-Hastings.
+"""The posterior of the parameters: find its mode, fix a filter there, and run the chains."""
 
-The method is that of Andrieu, Doucet and Holenstein (2010). The proposal is a Gaussian random walk,
-shaped during tuning by the chain's own covariance (Haario, Saksman and Tamminen, 2001).
-"""
-
+import contextlib
 import dataclasses
+import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy import special
 
 from fastcmv._data.observations import Observations
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress
-from fastcmv._inference.fitting.likelihood import Likelihood
-from fastcmv._inference.fitting.parameters import Box, Free
+from fastcmv._inference.fitting import diagnostics
+from fastcmv._inference.fitting.chain import Chain
+from fastcmv._inference.fitting.likelihood import (
+    Failure,
+    Likelihood,
+    OutOfRuns,
+    Problem,
+    schedule_panel,
+)
+from fastcmv._inference.fitting.noise import (
+    choose_filter,
+    measure_noise,
+    particles_for,
+    set_particles,
+)
+from fastcmv._inference.fitting.parameters import Free, digits
+from fastcmv._inference.fitting.priors import Prior
+from fastcmv._inference.fitting.search import Position, Search
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.seeds import settle_seed
 from fastcmv._model import Model
@@ -26,22 +41,30 @@ from fastcmv.plot import axes, styled
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BLOCK = 20  # iterations between two changes of the proposal; fewer adapt sooner, at more overhead
-_FIRST_TRIES = 60  # to find a value at which the filter works, before the model counts as broken
-_PROPOSAL_SCALE = 2.4  # over √d, the best step on a Gaussian (Gelman, Roberts and Gilks, 1996)
 _MAX_R_HAT = 1.1  # the customary limit for chains that have mixed
+# The noise of the log-likelihood at which a chain gains most for its work is about 1 (Pitt and
+# others, 2012). Within a factor of this of it, the number of particles is left alone.
+_NOISE_SLACK = 1.4
+_MOST_GROWTH = 64  # of the number of particles
+_FEWEST_PARTICLES = 128  # below which a step's fixed cost leaves little to save
+_HARMLESS = 0.002  # the share of iterations that may fail at likely values
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Posterior:
-    """The chains after tuning. ArviZ takes ``draws`` as it is."""
+    """The chains after tuning."""
 
     draws: dict[str, Floats]  # each of shape (chain, draw), and then the parameter's own
     labels: list[str]  # "theta", "beta[0]", ...
     log_likelihood: Floats  # (chain, draw): the estimate that each state carries
     acceptance: Floats  # the share of proposals taken, for each chain
     failures: int  # the proposals that were rejected because the filter failed
+    n_particles: int  # of the chains' runs
+    options: dict[str, Any]  # of `run_filter`, with those that the sampler chose
+    runs: int
+    path_draws: dict[str, Floats]  # the parameters of each of `paths`
     seed: int
+    _draw_paths: Callable[[], Any]
 
     def _traces(self) -> dict[str, Floats]:
         flat = [values.reshape(*values.shape[:2], -1) for values in self.draws.values()]
@@ -49,8 +72,21 @@ class Posterior:
 
     @property
     def r_hat(self) -> dict[str, float]:
-        """The split R-hat for each label: near 1 if the halves of all the chains agree."""
-        return {label: _r_hat(trace) for label, trace in self._traces().items()}
+        """Each label's rank-normalised, folded R-hat: near 1 if all the chains agree."""
+        return {label: diagnostics.r_hat(trace) for label, trace in self._traces().items()}
+
+    @property
+    def ess(self) -> dict[str, float]:
+        """Each label's effective sample size: the independent draws that the chains are worth."""
+        return {k: diagnostics.effective_sample_size(v) for k, v in self._traces().items()}
+
+    @functools.cached_property
+    def paths(self) -> Any:
+        """Trajectories of the state, (n_paths, rows) or (n_paths, rows, d); a list for a panel.
+
+        They take a run each, when they are first read.
+        """
+        return self._draw_paths()
 
     def plot(self, ax: "Axes | None" = None, *, name: str | None = None, **style: Any) -> "Axes":
         """The chains of one of ``labels``, by default the first."""
@@ -63,207 +99,174 @@ class Posterior:
         return ax
 
     def __repr__(self) -> str:
-        parts = [f"{k} = {v.mean():.5g} ± {v.std():.3g}" for k, v in self._traces().items()]
+        parts = [
+            f"{label} = {trace.mean():.{digits(trace.mean(), trace.std())}g} ± {trace.std():.3g}"
+            for label, trace in self._traces().items()
+        ]
         chains, draws = self.log_likelihood.shape
         return (
             f"Posterior({chains} x {draws} draws, {', '.join(parts)}, acceptance "
-            f"{self.acceptance.mean():.2f}, R-hat {max(self.r_hat.values()):.2f})"
+            f"{self.acceptance.mean():.2f}, R-hat {max(self.r_hat.values()):.2f}, least ESS "
+            f"{min(self.ess.values()):.0f}, {self.failures} failures)"
         )
 
 
 def sample_posterior(
     model: Model,
-    observations: Observations,
+    observations: Observations | Sequence[Observations],
     n_particles: int,
     priors: Mapping[str, Any],
     *,
     chains: int = 4,
     draws: int = 2000,
     tune: int = 1000,
+    n_paths: int = 100,
+    max_runs: int | None = None,
     seed: int | None = None,
     inputs: Any = None,
     progress: Progress = "auto",
     **options: Any,
 ) -> Posterior:
-    """Draw the parameters in ``priors`` given the data, starting near the model's own values.
+    """Draw the parameters in ``priors`` given the data, by one run of the filter an iteration.
 
-    Each iteration runs the filter once. A value at which the filter fails is rejected.
+    The chains start around the mode that a search from the model's own values finds.
 
     >>> posterior = sample_posterior(model, observations, 500, {"theta": scipy.stats.gamma(2)})
     >>> posterior.draws["theta"].mean()
 
     Args:
+        observations: one series, or a list of independent ones that share the parameters.
+        n_particles: the number to start from. The chains take what suits the filter's noise, but
+            no fewer if that could bias them.
         priors: names to continuous SciPy distributions. For an array, the law holds for each
             entry, or has arguments of that shape, or is a multivariate normal.
         chains: these run side by side, with the same bits on any number of threads.
         draws: the iterations kept in each chain.
         tune: the iterations before those, which shape the proposal and are dropped.
-        options: `run_filter`'s, such as ``dt``.
+        n_paths: the number of `Posterior.paths`.
+        max_runs: the most work, in runs of ``n_particles``. The chains are shortened to fit.
+        inputs: as in `run_filter`, or a list with those of each series.
+        options: `run_filter`'s, such as ``dt``. The sampler chooses ``qmc`` and ``method`` unless
+            they are given.
     """
     checked = Options.checked(model, n_particles, **options)
     seed = settle_seed(seed)
     chains = whole_number(chains, "chains")
     draws = whole_number(draws, "draws")
     tune = whole_number(tune, "tune", 0)
+    n_paths = whole_number(n_paths, "n_paths", 0)
+    budget = math.inf if max_runs is None else whole_number(max_runs, "max_runs", 20 * chains)
     free = Free(model, priors, "priors")
     prior = Prior(free, priors)
     d = len(free.labels)
-    with room_for(6.0 * chains * (draws + tune) * (d + 1), f"{chains} chains of {draws} draws"):
-        states = np.empty((chains, draws, d))
-        values = np.empty((chains, draws))
-    likelihood = Likelihood(model, observations, checked, inputs, free)
+    with room_for(6.0 * chains * (draws + tune) * (d + 2), f"{chains} chains of {draws} draws"):
+        states: Floats = np.empty((chains, draws, d))
+    panel = schedule_panel(model, observations, checked, inputs)
+    problem = Problem(model, free, prior.box, panel, checked.n_particles, options)
+    likelihood = Likelihood(problem, problem.options(checked.n_particles))
+    with likelihood.working(progress, min(budget / 4, 1000 + 200 * d + 3 * d**2)):
+        mode = _find_mode(likelihood, prior, np.random.default_rng(seed))
 
-    def run(number: int) -> float:
-        chain = Chain(likelihood, prior, np.random.default_rng([number, seed]))
+    # A chain's start, and its tuning after a lucky run, may take a few runs more than planned.
+    affordable = (0.97 * (budget - likelihood.spent) / likelihood.cost) / chains - 3
+    if affordable < tune + draws:
+        tune = max(0, int(affordable * tune / (tune + draws)))
+        draws = max(1, int(affordable) - tune)
+        states = states[:, :draws]
+    values = np.empty((chains, draws))
+    seeds = np.empty((chains, draws), np.int64)
+
+    def run(number: int) -> tuple[int, list[Failure]]:
+        chain = Chain(likelihood, prior, mode, np.random.default_rng([number, seed]))
         chain.tune(tune)
-        return chain.walk(states[number], values[number]) / draws
+        return chain.walk(states[number], values[number], seeds[number]), chain.failures
 
-    with likelihood.spread_over(chains, progress, chains * (tune + draws + 1)):
-        acceptance = np.array(likelihood.map(run, range(chains)))
-    named = free.split(prior.box.point(states))
-    result = Posterior(named, free.labels, values, acceptance, likelihood.failures, seed)
+    with likelihood.working(progress, chains * (tune + draws + 1) * likelihood.cost):
+        moves, by_chain = zip(*likelihood.map(run, range(chains)), strict=True)
+    failures = [failure for own in by_chain for failure in own]
+    states = states.reshape(-1, d)
+    _require_known_likelihood(likelihood, failures, states, chains * (tune + draws))
+    chosen = np.linspace(0, len(states), n_paths, endpoint=False).astype(int)
+    is_panel = not isinstance(observations, Observations)
+    result = Posterior(
+        draws=free.split(prior.box.point(states).reshape(chains, draws, d)),
+        labels=free.labels,
+        log_likelihood=values,
+        acceptance=np.array(moves) / draws,
+        failures=len(failures),
+        n_particles=likelihood.options.n_particles,
+        options=likelihood.chosen_options(),
+        runs=likelihood.runs,
+        path_draws=free.split(prior.box.point(states[chosen])),
+        seed=seed,
+        _draw_paths=functools.partial(
+            _paths, problem, likelihood.options, states[chosen], seeds.ravel()[chosen], is_panel
+        ),
+    )
     label, worst = max(result.r_hat.items(), key=lambda item: item[1])
     if worst > _MAX_R_HAT:
         warnings.warn(
             f"the chains have not mixed: R-hat is {worst:.2f} for {label}, with an acceptance of "
-            f"{acceptance.mean():.2f}. Raise tune and draws, or n_particles if that is below 0.1",
+            f"{result.acceptance.mean():.2f}. Raise tune and draws",
             RuntimeWarning,
             stacklevel=2,
         )
     return result
 
 
-def _r_hat(trace: Floats) -> float:
-    """Gelman and Rubin's (1992) ratio, over the halves of the chains in the rows of ``trace``."""
-    half = trace.shape[1] // 2
-    halves = np.concatenate([trace[:, :half], trace[:, half : 2 * half]])
-    if half < 2 or not np.ptp(halves, axis=1).any():
-        return np.inf
-    within = halves.var(axis=1, ddof=1).mean()
-    return float(np.sqrt(1 - 1 / half + halves.mean(axis=1).var(ddof=1) / within))
+def _find_mode(likelihood: Likelihood, prior: Prior, rng: np.random.Generator) -> Position:
+    """Also leaves the likelihood with the filter, and the particles, that suit the mode."""
+    problem = likelihood.problem
+    search = Search(likelihood, rng, prior.log_density)
+    mode = search.first_position()
+    n = problem.n_particles
+    # Terms of the cloud, jitter and Kalman's update each leave a bias that only particles lower.
+    options = likelihood.options
+    is_biased = problem.model.terms or options.jitter or options.method == "kalman"
+    fewest = n if is_biased else min(n, _FEWEST_PARTICLES)
+    with contextlib.suppress(OutOfRuns):
+        search.begin(mode)
+        search.climb(mode, finishes=True)
+        noise = choose_filter(likelihood, mode.u, rng)
+        for _ in range(4):
+            present = likelihood.options.n_particles
+            wanted = np.clip(particles_for(likelihood, noise, 1.0), fewest, _MOST_GROWTH * n)
+            is_settled = 1 / _NOISE_SLACK < noise < _NOISE_SLACK or search.is_beside_failures(mode)
+            if is_settled or not set_particles(likelihood, wanted):
+                break
+            if wanted > present:
+                search.climb(mode)  # the noise may have misled the first climb
+            noise = measure_noise(likelihood, mode.u, rng)
+    return mode
 
 
-class Prior:
-    """SciPy distributions by name, as a density over the unbounded coordinates of their support."""
-
-    def __init__(self, free: Free, laws: Mapping[str, Any]) -> None:
-        self._free = free
-        self._laws = dict(laws)
-        lower = {}
-        upper = {}
-        for name, law in laws.items():
-            lower[name], upper[name] = _support(name, law, free.shapes[name])
-        self.box = Box(free, free.join(lower), free.join(upper), "priors")
-        for name, value in free.split(self.box.start).items():
-            if not np.isfinite(laws[name].logpdf(value)).all():
-                raise ValueError(
-                    f"priors[{name!r}] has no finite, positive density at the model's value "
-                    f"{value}, which is the start; choose another with model.with_params"
-                )
-
-    def log_density(self, u: Floats, points: Floats) -> Floats:
-        """At each row of ``u``, whose parameters are ``points``."""
-        with np.errstate(all="ignore"):
-            total = np.log(self.box.slope(u)).sum(axis=1)
-            for name, values in self._free.split(points).items():
-                total += np.reshape(self._laws[name].logpdf(values), (len(u), -1)).sum(axis=1)
-        return np.where(np.isfinite(total), total, -math.inf)
+def _require_known_likelihood(
+    likelihood: Likelihood, failures: list[Failure], states: Floats, iterations: int
+) -> None:
+    """Refuse a posterior if particles often failed among its draws, or just beyond them."""
+    partial = [failure for failure in failures if failure.partial]
+    if not partial:
+        return
+    d = states.shape[1]
+    scales = np.where(states.std(axis=0) > 0, states.std(axis=0), math.inf)
+    precision = np.linalg.pinv(np.atleast_2d(np.cov((states / scales).T, bias=True)))
+    failed = np.array([failure.u for failure in partial])
+    z = (failed - states.mean(axis=0)) / scales
+    is_likely = ((z @ precision) * z).sum(axis=1) < special.chdtri(d, 0.001)
+    low, middle, high = np.quantile(states, [0, 0.5, 1], axis=0)  # for a skewed posterior
+    is_likely &= (
+        (failed >= low - (middle - low) / 4) & (failed <= high + (high - middle) / 4)
+    ).all(axis=1)
+    if is_likely.sum() > _HARMLESS * iterations:
+        raise likelihood.refuse([partial[i] for i in np.flatnonzero(is_likely)], "posterior")
 
 
-def _support(name: str, law: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    try:
-        if hasattr(law, "cov") and shape == (law.dim,):  # a joint normal law
-            return -math.inf, math.inf
-        low, high = (np.broadcast_to(end, shape) for end in law.support())
-        if callable(law.logpdf) and not (np.isnan(low).any() or np.isnan(high).any()):
-            return low, high
-    except (AttributeError, TypeError, ValueError):
-        pass
-    raise ValueError(
-        f"priors[{name!r}] must be a continuous SciPy distribution with valid arguments, such as "
-        f"scipy.stats.uniform(0, 5){f', for shape {shape}' if shape else ''}; got {law!r}"
-    )
+def _paths(
+    problem: Problem, options: Options, states: Floats, seeds: np.ndarray, is_panel: bool
+) -> Any:
+    from fastcmv._inference.fitting.paths import draw_paths  # it loads a kernel
 
-
-class Chain:
-    """A random walk that keeps the noisy likelihood of its state until it moves."""
-
-    def __init__(self, likelihood: Likelihood, prior: Prior, rng: np.random.Generator) -> None:
-        self._likelihood = likelihood
-        self._prior = prior
-        self._rng = rng
-        self._u, steps = prior.box.first_guess()
-        self._covariance = np.diag((0.2 * steps) ** 2)
-        self._begin(steps)
-
-    def _begin(self, steps: Floats) -> None:
-        """Near the model's values, but apart from the other chains, so that they can disagree."""
-        centre = self._u
-        prior = self._prior
-        for attempt in range(_FIRST_TRIES):
-            # Attempts alternate between ever closer to the centre and ever further from it.
-            spread = 0.1 * (1 + attempt // 2) ** (-2 if attempt % 2 else 1)
-            u = centre + spread * steps * self._rng.standard_normal((1, len(steps)))
-            self._u = u[0]
-            self._log_prior = prior.log_density(u, prior.box.point(u))[0]
-            self._log_likelihood = self._run(self._prior.box.point(self._u))
-            if self._log_likelihood + self._log_prior > -math.inf:
-                return
-        raise self._likelihood.give_up()
-
-    def _run(self, point: Floats) -> float:
-        return self._likelihood.at(point, int(self._rng.integers(2**63)))
-
-    def walk(self, states: Floats, log_likelihoods: Floats) -> int:
-        """Fill the rows with the present proposal, and count the moves."""
-        return sum(
-            self._block(states[first : first + _BLOCK], log_likelihoods[first : first + _BLOCK])
-            for first in range(0, len(states), _BLOCK)
-        )
-
-    def _block(self, states: Floats, log_likelihoods: Floats) -> int:
-        """Make one iteration for each row, write its state there, and count the moves."""
-        count = len(states)
-        d = len(self._u)
-        rng = self._rng
-        moves = 0
-        stale = True
-        root = np.linalg.cholesky(self._covariance) * (_PROPOSAL_SCALE / math.sqrt(d))
-        steps = rng.standard_normal((count, d)) @ root.T
-        minus_log_uniforms = rng.standard_exponential(count)
-        for i in range(count):
-            if stale:  # SciPy takes as long over one point as over all those until the next move
-                tried = self._u + steps
-                points = self._prior.box.point(tried)
-                priors = self._prior.log_density(tried, points)
-                stale = False
-            value = self._run(points[i]) if priors[i] > -math.inf else -math.inf
-            if value + priors[i] + minus_log_uniforms[i] > self._log_likelihood + self._log_prior:
-                self._u = tried[i]
-                self._log_likelihood = value
-                self._log_prior = priors[i]
-                moves = moves + 1
-                stale = True
-            states[i] = self._u
-            log_likelihoods[i] = self._log_likelihood
-        return moves
-
-    def tune(self, count: int) -> None:
-        """Walk, and shape the proposal after the later half of the states so far.
-
-        No acceptance rate is aimed at: the filter's noise caps it, and the steps would shrink to
-        nothing in its pursuit.
-        """
-        states = np.empty((count, len(self._u)))
-        d = len(self._u)
-        for first in range(0, count, _BLOCK):
-            stop = min(first + _BLOCK, count)
-            moved = self._block(states[first:stop], np.empty(_BLOCK))
-            if not moved and (again := self._run(self._prior.box.point(self._u))) > -math.inf:
-                self._log_likelihood = again  # a lucky run must not hold the chain for ever
-            recent = states[stop // 2 : stop : 1 + stop // 4000]  # thinned, to bound the cost
-            moves = np.count_nonzero(np.diff(recent[:, 0]))
-            seen = np.atleast_2d(np.cov(recent.T, bias=True))
-            seen += np.diag(seen.diagonal()) * (d / (moves + d)) ** 2  # few moves show no shape
-            old = self._covariance * (1.0 if moved else 0.25)
-            self._covariance = (moves * seen + (d + 2) * old) / (moves + d + 2)
+    if options.method == "kalman":
+        raise ValueError('paths follow ancestors, of which method="kalman" has none')
+    paths = [draw_paths(problem, options, i, states, seeds) for i in range(len(problem.panel))]
+    return paths if is_panel else paths[0]

@@ -1,358 +1,470 @@
-"""The search for the maximum of a noisy log-likelihood, in two stages.
+"""Climb a noisy log-likelihood by Newton steps, with derivatives from wide differences.
 
-`locate` finds the neighbourhood of the maximum from a poor start. `refine` then fits quadratic
-surfaces through many runs (response surfaces; Box and Wilson, 1951), which place the maximum and
-give the curvature there. Throughout, d is the number of free parameters.
+SciPy's optimisers take every value as exact, and stall in a filter's noise. Here differences are
+taken along *axes*, the columns of a matrix A with A Aᵀ the covariance of the estimate. One unit of
+each is a standard error, across which the likelihood changes by more than its noise.
+
+A run gives each row's part of the log-likelihood, so 2 d runs give each row's score. The sum of
+their outer products estimates the information (Berndt, Hall, Hall and Hausman, 1974), in place of
+the d² runs of a Hessian. Steps are damped as in the method of Levenberg and Marquardt.
 """
 
 import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcmv._inference.fitting.likelihood import Likelihood
-from fastcmv._inference.fitting.parameters import Box
-from fastcmv._numba.arrays import Floats
+from fastcmv._inference.fitting.noise import (
+    choose_filter,
+    measure_noise,
+    noise_of,
+    noise_rate,
+    particles_for,
+    set_particles,
+)
+from fastcmv._numba.arrays import Floats, Integers
 
-_MAX_GENERATIONS = 200  # of `locate`; only a search that never levels off reaches it
-_WIDENINGS = 6  # generations that may fail entirely before the model counts as broken
-_MAX_STEP = 3.0  # of one coordinate in `locate`: a factor of 20 in a scale parameter
-_MAX_ROUNDS = 30  # surfaces that `refine` may fit before it reports no convergence
-_REPEATS = 12  # runs at one point; they measure the noise to about 20 %
-_FINAL_RUNS = 1200  # at a noise of 1; they give the standard errors to about 10 %
-_MAX_SKEW = 2.0  # of a region's axis: more would crowd the points against one end
-
-
-def locate(likelihood: Likelihood, box: Box, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """A good point at which the filter works, and the covariance of the steps around it.
-
-    This is an evolution strategy with covariance adaptation (CMA-ES; Hansen and Ostermeier, 2001).
-    It uses only the ranks of the values, so failures, cliffs and the huge noise far from the
-    maximum do it no harm.
-    """
-    centre, steps = box.first_guess()
-    strategy = _EvolutionStrategy(centre, steps)
-    levels: list[float] = []  # the median of the better half, for each generation
-    window = 3 + len(centre) // 2  # generations over which progress is judged
-    best = None
-    for generation in range(_MAX_GENERATIONS):
-        normals, tried = strategy.propose(rng)
-        values = likelihood.at_each(box.point(tried), rng)
-        order = np.argsort(-values, kind="stable")[: np.isfinite(values).sum()]
-        if not order.size:
-            if best is None and generation >= _WIDENINGS:
-                raise likelihood.give_up()
-            strategy.step *= 1.6 if best is None else 0.5
-            continue
-        best = tried[order[0]]
-        strategy.learn(normals[order])
-        levels.append(np.median(values[order[: len(values) // 2]]))
-        recent = levels[-window:]
-        earlier = levels[-2 * window : -window]
-        if len(earlier) == window and abs(np.median(recent) - np.median(earlier)) < 0.5:
-            break  # a gain of 0.5 is one standard error, which `refine` covers
-        if len(levels) > 4 * window and max(levels[-3 * window :]) < max(levels[: -3 * window]):
-            break  # only noise is left
-    assert best is not None
-    root = box.slope(best)[:, None] * strategy.step * strategy.root
-    return box.point(best), root @ root.T + np.diag((1e-5 * box.size) ** 2)
+_MAX_ITERATIONS = 300
+_MAX_STEP = 2.0  # in reaches; longer steps cross ground sooner, but may land on a plateau
+_MAX_SPAN = 1.3  # of a difference, in standard errors; wider has less noise and more bias
+_MAX_HESSIAN = 12  # the most parameters whose Hessian is measured even where the rows would do
+_FIRST_TRIES = 10  # batches of values around a start at which the filter fails
 
 
-class _EvolutionStrategy:
-    """A normal law, centre + step · root · z, that follows its best draws."""
+@dataclasses.dataclass
+class Position:
+    """Where a search stands, in the coordinates of `Box`."""
 
-    def __init__(self, centre: Floats, steps: Floats) -> None:
-        self.centre = centre
-        self.root = np.diag(steps)
-        self.step = 1.0
-        self._size = 12 + 4 * len(centre)
-        self._path = np.zeros(len(centre))
+    u: Floats
+    axes: Floats  # (d, k): the k directions in which it may move
+    least_reach: Floats
+    unbounded: NDArray[np.bool_]
+    noise: float = math.inf  # the standard deviation of one run's log-likelihood
+    value: float = 0.0  # of the last run there
 
-    def propose(self, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        normals = rng.standard_normal((self._size, len(self.centre)))
-        return normals, self.centre + self.step * normals @ self.root.T
+    @property
+    def reach(self) -> Floats:
+        """A large change of each coordinate: a factor of e if it has a bound, or its way so far."""
+        return np.maximum(self.least_reach, np.abs(self.u) * self.unbounded)
 
-    def learn(self, ranked: Floats) -> None:
-        """From the normals of the draws that worked, the best first."""
-        chosen = ranked[: self._size // 2]
-        d = len(self.centre)
-        weights = np.log((len(chosen) + 0.5) / np.arange(1, len(chosen) + 1))
-        weights /= weights.sum()
-        count = 1 / (weights @ weights)
-        shift = weights @ chosen
-        self.centre = self.centre + self.step * self.root @ shift
-        rate = min(0.5, 2 * count / ((d + 2) ** 2 + count))
-        shape = (1 - rate) * np.eye(d) + rate * (chosen.T * weights) @ chosen
-        values, vectors = np.linalg.eigh(shape)
-        self.root = self.root @ (vectors * np.sqrt(values)) @ vectors.T
-        # Shifts that keep to one direction lengthen the step; shifts that cancel shorten it.
-        memory = (count + 2) / (d + count + 5)
-        self._path = (1 - memory) * self._path + math.sqrt(memory * (2 - memory) * count) * shift
-        self.step *= math.exp(min(0.7, memory / 3 * (self._path @ self._path / d - 1)))
-        excess = self.step * np.linalg.norm(self.root, axis=1) / _MAX_STEP
-        self.root /= np.maximum(1, excess)[:, None]
+    def holding(self, coordinate: int) -> "Position":
+        """The same, with axes that leave one coordinate alone."""
+        row = self.axes[coordinate]
+        axes = self.axes @ np.linalg.svd(row[None])[2][1:].T if row.any() else self.axes.copy()
+        axes[coordinate] = 0
+        return dataclasses.replace(self, axes=axes)
 
 
-class Optimum(NamedTuple):
-    """The maximum that `refine` found."""
+class Survey(NamedTuple):
+    """The log-likelihood around a position, in the units of its axes."""
 
-    point: Floats
-    covariance: Floats
-    side: NDArray[np.int64]  # -1 or 1 for a coordinate on its lower or upper bound, else 0
-    repeats: Floats  # log-likelihoods at the point
-    converged: bool
+    seed: int
+    rows: Floats  # at the position itself
+    scores: Floats  # (k, rows): each row's gradient, less their mean
+    spans: Floats  # of the differences
+    gradient: Floats
+    errors: Floats  # of the gradient, from the noise
+    bends: Floats  # minus the second derivative along each axis
+    information: Floats  # minus the Hessian, or an estimate of it
+    outer: Floats  # the information that the scores show
+    blocked: bool  # the filter fails just beside the position
+    finished: bool = False  # the information was measured well
 
-
-def refine(
-    likelihood: Likelihood, box: Box, start: Floats, spread: Floats, rng: np.random.Generator
-) -> Optimum:
-    """Move and reshape a region until the peak is in its middle and the surface falls across it.
-
-    Every run has a seed of its own, so the surface averages the filter's noise out.
-    """
-    d = len(start)
-    region = TrustRegion.around(start, 2 * np.linalg.cholesky(spread), np.zeros(d), box)
-    repeats = _repeat(likelihood, start, rng)
-    seen = np.empty((0, d))
-    scores = np.empty(0)
-    near = False
-    covariance = np.full((d, d), np.nan)
-    side = np.zeros(d, np.int64)
-    for _ in range(_MAX_ROUNDS):
-        noise = _noise(repeats)
-        wanted, count = _plan_round(d, noise, near, bool(side.any()))
-        points = region.draw(count, box, rng)
-        earlier = region.holds(seen)
-        seen = np.r_[seen, points]
-        scores = np.r_[scores, likelihood.at_each(points, rng)]
-        rows = np.flatnonzero(np.r_[earlier, np.ones(count, bool)])
-        rows = rows[_usable(scores[rows])]
-        if len(rows) < max(count / 4, 2 * Surface.unknowns(d)):
-            region = region.shrunk(3)
-            continue
-        surface = Surface(region, seen[rows], scores[rows], noise)
-        peak = surface.peak(box, wanted)
-        fraction, point, repeats = _line_search(likelihood, region.centre, peak.point, repeats, rng)
-        # The filter may fail on a bound itself, as it does for a noise of zero.
-        arrived = fraction >= (0.99 if peak.side.any() else 1)
-        covariance = surface.covariance(peak, wanted)
-        side = peak.side * arrived
-        region, change = surface.next_region(peak._replace(point=point), box, wanted)
-        region = region if fraction >= 0.99 else region.shrunk(2)
-        # Two rounds running must put the peak well inside a region that hardly changes size.
-        if near and arrived and peak.distance < 0.4 and change < 1.6:
-            return Optimum(
-                point, covariance, side, repeats, not _fails_nearby(scores[-count:], repeats)
-            )
-        near = arrived and peak.distance < 0.6 and change < 1.8
-    return Optimum(region.centre, covariance, side, repeats, False)
+    @property
+    def value(self) -> float:
+        return self.rows.sum()
 
 
-def _fails_nearby(around: Floats, repeats: Floats) -> bool:
-    """Whether the filter fails far more often around a point than at it, so no surface fits."""
-    return np.isfinite(around).mean() < 0.95 * (len(repeats) / _REPEATS) ** 2
+class Search:
+    """Moves a `Position` to a local maximum of the log-likelihood, plus any ``log_prior``."""
 
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        rng: np.random.Generator,
+        log_prior: Callable[[Floats], Floats] | None = None,
+    ) -> None:
+        self.likelihood = likelihood
+        self.rng = rng
+        self._log_prior = log_prior
+        self.box = likelihood.problem.box
+        d = len(self.box.reach)
+        self.few_rows = likelihood.n_rows < 3 * d + 5  # for their scores to show the information
+        self.takes_hessian = d <= _MAX_HESSIAN or likelihood.n_rows < 10 * d
 
-def _plan_round(d: int, noise: float, near: bool, on_bound: bool) -> tuple[float, int]:
-    """The curvature to aim at in the region's own coordinates, and the number of runs.
+    def new_seed(self) -> int:
+        return int(self.rng.integers(2**63))
 
-    The fall across a wide region stands clear of the noise, but is not quadratic. So the points
-    lie within about one standard error, and more noise is met mostly with more runs.
-    """
-    variance = max(0.7 * math.sqrt(noise), 0.15)
-    count = Surface.unknowns(d) * (7 + 10 * min(noise, 1.0))
-    count = max(count, near * _FINAL_RUNS * min(noise, 2.0))
-    return (d + 2) * variance, int(count) * (2 if on_bound else 1)  # half a region shows less
+    def rows(self, points: Floats, seeds: int | list[int]) -> Floats:
+        rows = self.likelihood.at_each(points, seeds)
+        if self._log_prior:
+            rows += self._log_prior(points)[:, None] / rows.shape[1]
+        return rows
 
+    def values(self, points: Floats, seeds: int | list[int]) -> Floats:
+        return self.rows(points, seeds).sum(axis=1)
 
-def _noise(repeats: Floats) -> float:
-    return float(repeats.std()) if len(repeats) > 1 else 1.0
-
-
-def _repeat(likelihood: Likelihood, point: Floats, rng: np.random.Generator) -> Floats:
-    """The values of those runs that work, or a lone minus infinity."""
-    values = likelihood.at_each(np.tile(point, (_REPEATS, 1)), rng)
-    return values[np.isfinite(values)] if np.isfinite(values).any() else values[:1]
-
-
-def _line_search(
-    likelihood: Likelihood, old: Floats, new: Floats, before: Floats, rng: np.random.Generator
-) -> tuple[float, Floats, Floats]:
-    """How far towards ``new`` one can go without going down, the point there and its values."""
-    for fraction in (1.0, 0.99, 0.5, 0.2):
-        point = new if fraction == 1 else old + fraction * (new - old)
-        values = _repeat(likelihood, point, rng)
-        if len(values) > 1 and values.mean() > before.mean() - 0.3 - 1.2 * _noise(before):
-            return fraction, point, values
-    return 0.0, old, before
-
-
-def _usable(values: Floats) -> NDArray[np.bool_]:
-    """Leave out failures, and the cliffs beside them, which no quadratic can follow."""
-    finite = values[np.isfinite(values)]
-    middle, high = np.quantile(finite, [0.5, 0.95]) if finite.size else (math.inf, math.inf)
-    return values >= middle - 5 * (high - middle) - 0.5
-
-
-def _warp(t: Floats, skew: Floats) -> Floats:
-    """log(1 + skew t) / skew, which is t for no skew, and infinite beyond its pole."""
-    skew = np.where(skew == 0, 1e-100, skew)
-    with np.errstate(divide="ignore"):
-        return np.log1p(np.maximum(skew * t, -1.0)) / skew
-
-
-def _unwarp(w: Floats, skew: Floats) -> Floats:
-    skew = np.where(skew == 0, 1e-100, skew)
-    return np.expm1(skew * w) / skew
-
-
-@dataclasses.dataclass(frozen=True)
-class TrustRegion:
-    """The points centre + width · unwarp(shape · z), for z in the unit ball.
-
-    The warp lets each axis be anything from linear to logarithmic. The likelihood of a variance,
-    say, is far from quadratic in the variance but close to it in the logarithm.
-    """
-
-    centre: Floats
-    width: Floats
-    shape: Floats  # with rows of length 1
-    skew: Floats
-
-    @classmethod
-    def around(cls, centre: Floats, root: Floats, bend: Floats, box: Box) -> "TrustRegion":
-        """``root`` and ``bend`` are the shape and the skew in the parameters' own units."""
-        lengths = np.linalg.norm(root, axis=1)
-        width = np.minimum(lengths, (box.upper - box.lower) / 2)
-        skew = (bend * width).clip(-_MAX_SKEW, _MAX_SKEW)
-        return cls(centre, width, root / lengths[:, None], skew)
-
-    def shrunk(self, factor: float) -> "TrustRegion":
-        return TrustRegion(self.centre, self.width / factor, self.shape, self.skew / factor)
-
-    def holds(self, points: Floats) -> NDArray[np.bool_]:
-        warped = _warp((points - self.centre) / self.width, self.skew).clip(-2, 2)
-        return np.linalg.norm(np.linalg.solve(self.shape, warped.T), axis=0) <= 1
-
-    def draw(self, count: int, box: Box, rng: np.random.Generator) -> Floats:
-        """Points spread evenly over the part that is in the box."""
-        d = len(self.centre)
-        z = rng.standard_normal((8 * count, d + 2))
-        z = (z / np.linalg.norm(z, axis=1, keepdims=True))[:, :d]
-        points = self.centre + self.width * _unwarp(z @ self.shape.T, self.skew)
-        clipped = points.clip(box.lower, box.upper)
-        return clipped[np.argsort((clipped != points).any(axis=1), kind="stable")[:count]]
-
-
-class Peak(NamedTuple):
-    """The top of a surface, within the box and a step of about the region's radius."""
-
-    point: Floats
-    distance: float  # from the region's centre, in radii
-    side: NDArray[np.int64]  # -1 or 1 for a coordinate on its lower or upper bound, else 0
-    slope: Floats  # of each parameter in its warped coordinate
-    effective_curvature: Floats  # the curvature in z, with the pull against the bounds counted in
-
-
-class Surface:
-    """A quadratic in the region's warped coordinates. The skews are fitted with it."""
-
-    def __init__(self, region: TrustRegion, points: Floats, values: Floats, noise: float) -> None:
-        from scipy.optimize import least_squares
-
-        self.region = region
-        d = len(region.centre)
-        self._to_z = np.linalg.inv(region.shape)
-        self._pairs = np.triu_indices(d)
-        t = (points - region.centre) / region.width
-        values = values - values.max()
-
-        def misfit(skew: Floats) -> Floats:
-            # The last entries hold at zero a skew that the values do not show.
-            return np.concatenate([self._regress(t, values, skew)[2], (noise + 1e-3) * skew])
-
-        reach = np.maximum([t.max(axis=0), -t.min(axis=0)], 1 / _MAX_SKEW)
-        low = -0.95 / reach[0]
-        high = 0.95 / reach[1]
-        first = region.skew.clip(0.9 * low, 0.9 * high)
-        self.skew = least_squares(misfit, first, bounds=(low, high), ftol=1e-4, max_nfev=20).x
-        terms, coefficients, residuals = self._regress(t, values, self.skew)
-        upper = np.zeros((d, d))
-        upper[self._pairs] = coefficients[d + 1 :]
-        self.gradient = coefficients[1 : d + 1]
-        self.curvature = -(upper + upper.T)
-        scatter = residuals @ residuals / (len(values) - len(coefficients))
-        self._quadratic_covariance = scatter * np.linalg.pinv(terms.T @ terms)[d + 1 :, d + 1 :]
-
-    @staticmethod
-    def unknowns(d: int) -> int:
-        return (d + 1) * (d + 2) // 2 + d
-
-    def _regress(self, t: Floats, values: Floats, skew: Floats) -> tuple[Floats, Floats, Floats]:
-        z = _warp(t, skew) @ self._to_z.T
-        terms = np.column_stack([np.ones(len(z)), z, z[:, self._pairs[0]] * z[:, self._pairs[1]]])
-        coefficients = np.linalg.lstsq(terms, values)[0]
-        return terms, coefficients, values - terms @ coefficients
-
-    def _axes(self, peak: Peak, basis: Floats) -> tuple[Floats, Floats, Floats]:
-        """The peak's principal curvatures in a subspace, their standard errors and directions."""
-        values, vectors = np.linalg.eigh(basis.T @ peak.effective_curvature @ basis)
-        vectors = basis @ vectors
-        loads = 2 * vectors[self._pairs[0]] * vectors[self._pairs[1]]
-        variances = (loads * (self._quadratic_covariance @ loads)).sum(axis=0)
-        return values, np.sqrt(np.abs(variances)), vectors
-
-    def peak(self, box: Box, wanted: float) -> Peak:
-        """``wanted`` is the curvature in z of a region of the right size."""
-        from scipy.optimize import lsq_linear
-
-        region = self.region
-        values, vectors = np.linalg.eigh(self.curvature)
-        pull = vectors.T @ self.gradient
-        roots = np.sqrt(np.maximum(values, np.abs(pull)).clip(0.05 * wanted))  # steps of 1 at most
-        ends = _warp((np.array([box.lower, box.upper]) - region.centre) / region.width, self.skew)
-        matrix = (vectors * roots).T @ self._to_z
-        top = lsq_linear(matrix, pull / roots, tuple(ends), method="bvls")
-        side = top.active_mask.astype(np.int64)
-        z = self._to_z @ top.x
-        point = region.centre + region.width * _unwarp(top.x, self.skew)
-        point = point.clip(box.lower, box.upper)
-        point = np.select([side < 0, side > 0], [box.lower, box.upper], point)
-        push = np.abs(side) * (self._to_z.T @ (self.gradient - self.curvature @ z))
-        from_bounds = (region.shape.T * (4 * push**2 / wanted)) @ region.shape
-        slope = region.width * np.exp(self.skew * top.x)
-        return Peak(point, float(np.linalg.norm(z)), side, slope, self.curvature + from_bounds)
-
-    def next_region(self, peak: Peak, box: Box, wanted: float) -> tuple[TrustRegion, float]:
-        """One around the peak with nearly the wanted curvature, and the factor it changed by."""
-        region = self.region
-        values, errors, vectors = self._axes(peak, np.eye(len(peak.point)))
-        sure = np.abs(values) - 1.5 * errors  # else noise would hold a tiny region at its size
-        factors = np.sqrt(wanted / sure.clip(wanted / 9, wanted * 9))
-        root = peak.slope[:, None] * (region.shape @ (vectors * factors))
-        moved = TrustRegion.around(peak.point, root, self.skew / peak.slope, box)
-        change = self._to_z @ ((moved.width / peak.slope)[:, None] * moved.shape)
-        return moved, float(np.exp(np.abs(np.log(np.linalg.svdvals(change))).max()))
-
-    def covariance(self, peak: Peak, wanted: float) -> Floats:
-        """The inverse curvature, with the parameters on a bound held there.
-
-        Those have NaN, and those along which the surface does not clearly fall have infinity.
-        """
-        shape = self.region.shape
-        held = peak.side != 0
-        along_bounds = np.linalg.svd(shape * held[:, None])[2][held.sum() :].T
-        values, errors, vectors = self._axes(peak, along_bounds)
-        flat = values < 4 * errors + 1e-6
-        moves = peak.slope[:, None] * (shape @ vectors[:, ~flat])
-        covariance = (moves / values[~flat]) @ moves.T
-        drift = np.linalg.norm(shape @ vectors[:, flat], axis=1)
-        undetermined = drift > drift.max() / 2
-        undetermined |= held & (
-            (shape @ peak.effective_curvature @ shape.T).diagonal() < wanted / 4
+    def first_position(self) -> Position:
+        """At the model's own values, with an axis for each coordinate."""
+        reach = self.box.reach
+        return Position(
+            np.zeros(len(reach)), np.diag(0.1 * reach), reach, self.box.linear & ~self.box.circular
         )
-        covariance[undetermined | held] = covariance[:, undetermined | held] = np.nan
-        covariance[undetermined, undetermined] = np.inf
-        return covariance
+
+    def begin(self, at: Position) -> None:
+        """Find a point at which the filter works, the best filter, and each coordinate's scale."""
+        seed = self.new_seed()
+        points = at.u[None]
+        for attempt in range(_FIRST_TRIES):
+            values = self.values(points, seed)
+            if values.max() > -math.inf:
+                break
+            points = 0.3 * 1.5**attempt * at.reach * self.rng.standard_normal((8, len(at.u)))
+        else:
+            raise self.likelihood.give_up()
+        at.u = points[values.argmax()]
+        at.noise = choose_filter(self.likelihood, at.u, self.rng)
+        at.axes = np.diag(self._find_scales(at, np.arange(len(at.u))))
+
+    def widen_reach(self, at: Position, coordinate: int) -> bool:
+        """Find an unbounded coordinate's scale again, and say whether it is much larger now."""
+        before = at.reach
+        if self.box.linear[coordinate]:
+            self._find_scales(at, np.array([coordinate]))
+        at.least_reach = np.maximum(at.least_reach, before)
+        return at.reach[coordinate] > 10 * before[coordinate]
+
+    def _find_scales(self, at: Position, pending: Integers) -> Floats:
+        """Widen or narrow a second difference along some coordinates, until it is just clear.
+
+        Returns the standard error of each with the others held, and corrects its reach.
+        """
+        seed = self.new_seed()
+        value = self.values(at.u[None], seed).item()
+        if value == -math.inf:
+            return 0.1 * at.reach
+        at.value = value
+        linear = at.unbounded
+        clear = 1 + 6 * min(at.noise, 1e3) + 1e-10 * abs(at.value)
+        lengths = 0.3 * at.reach
+        longest = at.reach * np.where(linear, 1e12, 0.3)
+        bends = np.zeros(len(lengths))
+        for _ in range(30):
+            steps = np.diag(lengths)[pending]
+            ahead, behind = self.values(at.u + np.r_[steps, -steps], seed).reshape(2, -1)
+            with np.errstate(invalid="ignore"):
+                bends[pending] = np.nan_to_num(np.abs(2 * at.value - ahead - behind) / clear)
+            narrows = bends > 1e3
+            widens = (bends < 1) & (lengths < longest) & np.isin(np.arange(len(bends)), pending)
+            lengths[narrows] /= np.sqrt(bends[narrows]).clip(max=100)
+            longest[narrows] = 0
+            lengths[widens] *= 10
+            pending = np.flatnonzero(narrows | widens)
+            if not pending.size:
+                break
+        lengths /= np.sqrt(np.maximum(bends.clip(max=1e3), 1) * clear)
+        lengths = np.where((bends < 1) & (longest > 0), 0.3 * at.reach, lengths)  # it has no effect
+        at.least_reach = np.where(linear, at.reach.clip(3 * lengths, 1000 * lengths), at.reach)
+        return lengths
+
+    def maximise(self, at: Position) -> Survey | None:
+        """Climb, with more particles each time, until the noise no longer matters.
+
+        Returns the last survey, in the units of the new axes, or None if no top was reached.
+        """
+        likelihood = self.likelihood
+        least = likelihood.problem.n_particles
+        while True:
+            n = likelihood.options.n_particles
+            survey = self.climb(at, finishes=n >= least)
+            if survey and survey.finished:
+                return survey
+            if (survey is None or at.noise > 3) and self._escape(at):
+                continue
+            wanted = self._wanted_noise(at)
+            if survey is None and (
+                self.is_beside_failures(at) or (at.noise <= wanted and n >= least)
+            ):
+                return None
+            if at.noise > 3 * wanted:
+                before = likelihood.options
+                noise = choose_filter(likelihood, at.u, self.rng)
+                at.noise = at.noise if likelihood.options == before else noise
+            if at.noise > wanted or n < least:
+                more = max(particles_for(likelihood, at.noise, 0.8 * wanted), least)
+                if not set_particles(likelihood, more):
+                    return survey
+                at.noise *= (n / more) ** noise_rate(likelihood)
+
+    def _wanted_noise(self, at: Position) -> float:
+        """The noise at which the estimate and its standard errors are good enough."""
+        d = len(at.u)
+        if not self.takes_hessian:  # the gradient's error must cost under 0.2 of log-likelihood
+            return min(0.25, math.sqrt(1.2 / d))
+        if d > 4:  # second differences must be right to about a tenth
+            return 0.07
+        # An error near its reach means a skewed likelihood, whose curvature changes quickly.
+        errors = np.linalg.norm(at.axes, axis=1) / at.reach
+        is_cheap = self.likelihood.options.qmc and self.likelihood.components == 1
+        return 0.018 if is_cheap and errors.max() > 0.6 else 0.04
+
+    def is_beside_failures(self, at: Position) -> bool:
+        """Whether some particles, but not all, fail at the position or very near it."""
+        partial = [failure.u for failure in self.likelihood.failures if failure.partial]
+        return any((np.abs(u - at.u) <= 1e-3 * at.reach).all() for u in partial)
+
+    def _escape(self, at: Position) -> bool:
+        """Try long moves of single coordinates, which can slide along where the filter fails."""
+        moving = np.flatnonzero(at.axes.any(axis=1))
+        lengths = np.array([-3, -1, -0.3, 0.3, 1, 3])[:, None, None]
+        points = np.r_[[at.u], (at.u + lengths * np.diag(at.reach)[moving]).reshape(-1, len(at.u))]
+        values = self.values(points, self.new_seed())
+        if not values.max() > values[0] + 0.5 + 4 * at.noise:
+            return False
+        at.u = points[values.argmax()]
+        at.axes = np.diag(self._find_scales(at, moving))[:, moving]
+        return True
+
+    def climb(self, at: Position, *, finishes: bool = False, close: float = 0.02) -> Survey | None:
+        """Take steps until what is left to gain is within the noise, or under ``close``.
+
+        If it ``finishes``, and the noise at the top allows, the information there is measured well.
+        """
+        k = at.axes.shape[1]
+        stalls = 0
+        finishing = False
+        for _ in range(_MAX_ITERATIONS):
+            survey = self._survey(at, wide=self.few_rows or (finishing and not self.takes_hessian))
+            gain, doubt = self._gain(at, survey)
+            is_near = gain < 5 * close + 3 * doubt or stalls > 1 + k // 4
+            slack = 1.5 if finishing else 1.0
+            if finishes and is_near and not finishing and at.noise <= self._wanted_noise(at):
+                at.noise = max(at.noise, measure_noise(self.likelihood, at.u, self.rng, runs=6))
+            is_quiet = at.noise <= slack * self._wanted_noise(at)
+            was_finishing = finishing
+            finishing = finishes and is_quiet and (finishing or is_near)
+            if self.takes_hessian and (finishing or (self.few_rows and k == len(at.u))):
+                survey = self._with_hessian(at, self._widened(at, survey))
+            elif finishing and not was_finishing:
+                survey = self._with_bends(at, self._widened(at, survey))
+            elif finishing:
+                survey = self._with_bends(at, survey)
+            gain, doubt = self._gain(at, survey)
+            is_close = gain < close / (3 if finishing else 1) + 3 * doubt
+            trusting = is_close or (finishing and gain < 0.3)
+            risen = self._step(at, survey, gain, trusting=trusting and at.noise < 3)
+            stalls += risen < at.noise + close / 4
+            survey, change = self._reshape(at, survey)
+            is_done = is_close and risen < 1 + 3 * at.noise and change < (2 if finishing else 4)
+            if is_done or stalls > 3 + k // 4 + 2 * finishing:
+                survey = survey._replace(finished=finishing)
+                return None if survey.blocked or gain > 1 + 3 * doubt else survey
+        return None
+
+    def _spans(self, at: Position, *, wide: bool) -> Floats:
+        """First differences balance their noise and bias when narrow, and second ones when wide."""
+        noise = min(at.noise, 1e3)
+        span = min((2 if wide else 1) * noise**0.25, _MAX_SPAN) * max(1.0, noise)
+        span = max(span, 0.1, 1e-4 * math.sqrt(abs(at.value)))  # or rounding would hide it
+        in_reaches = np.abs(at.axes / at.reach[:, None]).max(axis=0)
+        return np.minimum(span, min((2 if wide else 1) * (0.1 + 9 * noise), 1.0) / in_reaches)
+
+    def _survey(self, at: Position, *, wide: bool) -> Survey:
+        """Central differences with one seed, which cancels some of their noise."""
+        seed = self.new_seed()
+        k = at.axes.shape[1]
+        spans = self._spans(at, wide=wide)
+        steps = (at.axes * spans).T
+        seeds = [seed] * (2 * k + 1) + [self.new_seed(), self.new_seed()]
+        runs = self.rows(at.u + np.r_[steps, -steps, np.zeros((3, len(at.u)))], seeds)
+        ahead, behind, centres = np.split(runs, [k, 2 * k])
+        measured = noise_of(centres)
+        # Near the top the noise changes slowly, and three runs may well miss its rare large values.
+        is_settled = at.noise < 0.5 or at.noise < 2 * measured
+        at.noise = math.sqrt(0.4 * measured**2 + 0.6 * at.noise**2) if is_settled else measured
+        noise = min(at.noise, 1e3)
+        rows = centres[np.isfinite(centres.sum(axis=1)).argmax()]
+        value = rows.sum()
+        narrowings = 0
+        while narrowings < 4 and value > -math.inf:  # where a run fails, or falls off a cliff
+            falls = np.abs(2 * value - ahead.sum(axis=1) - behind.sum(axis=1))
+            excess = falls / (spans**2 + 0.02 + noise + 1e-10 * abs(value))
+            again = np.flatnonzero(excess > 12)
+            if not again.size:
+                break
+            narrowings += 1
+            spans[again] /= np.sqrt(np.nan_to_num(excess[again], posinf=9).clip(9, 100))
+            steps = (at.axes * spans).T[again]
+            ahead[again], behind[again] = np.split(self.rows(at.u + np.r_[steps, -steps], seed), 2)
+
+        works = np.isfinite(ahead + behind).all(axis=1) & np.isfinite(value)
+        ahead[~works] = behind[~works] = 0.0
+        scores = (ahead - behind) / (2 * spans[:, None])
+        gradient = scores.sum(axis=1)
+        scores -= scores.mean(axis=1, keepdims=True)
+        bends = np.where(works, 2 * value - (ahead + behind).sum(axis=1), spans**2) / spans**2
+        outer, information = _information(scores, bends, 2.5 * noise / spans**2)
+        return Survey(
+            seed=seed,
+            rows=rows,
+            scores=scores,
+            spans=spans,
+            gradient=gradient,
+            errors=noise / (math.sqrt(2) * spans),
+            bends=bends,
+            information=np.diag(np.abs(bends)) if self.few_rows else information,
+            outer=outer,
+            blocked=not works.all() or (narrowings > 1 and bool((spans < 2 * noise).any())),
+        )
+
+    def _widened(self, at: Position, survey: Survey) -> Survey:
+        """Take the second differences again over wide spans, where the filter works on them.
+
+        With both, Richardson's extrapolation takes the third derivative out of the gradient.
+        """
+        spans = self._spans(at, wide=True)
+        if (spans < 1.5 * survey.spans).all():
+            return survey
+        steps = (at.axes * spans).T
+        ahead, behind = self.values(at.u + np.r_[steps, -steps], survey.seed).reshape(2, -1)
+        share = 1 / np.maximum((spans / survey.spans) ** 2 - 1, 1)
+        with np.errstate(invalid="ignore"):
+            skew = (ahead - behind) / (2 * spans) - survey.gradient
+            rises = (survey.gradient - share * skew) * spans
+            bends = _second_difference(survey.value, ahead, behind, rises) / spans**2
+        works = np.isfinite(bends) & (spans > 1.5 * survey.spans)
+        return survey._replace(
+            spans=np.where(works, spans, survey.spans),
+            gradient=survey.gradient - np.where(works, share * skew, 0),
+            errors=survey.errors * (1 + works * share),
+            bends=np.where(works, bends, survey.bends),
+        )
+
+    def _with_hessian(self, at: Position, survey: Survey) -> Survey:
+        """Add the mixed differences. Their random signs keep the centre's error from piling up."""
+        first, second = np.triu_indices(len(survey.spans), 1)
+        information = np.diag(survey.bends)
+        if first.size:
+            along_first = survey.spans[first]
+            along_second = survey.spans[second] * self.rng.choice([-1, 1], first.size)
+            steps = (at.axes[:, first] * along_first + at.axes[:, second] * along_second).T
+            ahead, behind = self.values(at.u + np.r_[steps, -steps], survey.seed).reshape(2, -1)
+            straight = survey.bends[first] * along_first**2 + survey.bends[second] * along_second**2
+            rises = survey.gradient[first] * along_first + survey.gradient[second] * along_second
+            falls = _second_difference(survey.value, ahead, behind, rises)
+            mixed = (falls - straight) / (2 * along_first * along_second)
+            mixed = np.where(np.isfinite(mixed), mixed, survey.information[first, second])
+            information[first, second] = information[second, first] = mixed
+        return survey._replace(information=information)
+
+    def _with_bends(self, at: Position, survey: Survey) -> Survey:
+        """Move the diagonal towards the second differences, as far as their noise allows."""
+        shown = survey.information.diagonal()
+        trust = 1 / (1 + (2.5 * at.noise / survey.spans**2 / (0.3 * shown + 1e-9)) ** 2)
+        return survey._replace(
+            information=survey.information + np.diag(trust * (survey.bends - shown))
+        )
+
+    def _damped(self, at: Position, survey: Survey, damping: float = 1.0) -> Floats:
+        """The information made positive, and large enough to keep flat directions in reach."""
+        values, vectors = np.linalg.eigh(survey.information)
+        in_reaches = at.axes / at.reach[:, None]
+        floor = damping * (0.05 + 3 * min(at.noise, 1.0)) * in_reaches.T @ in_reaches
+        values = np.abs(values) + 1e-12 * np.abs(values).max(initial=1.0)
+        return (vectors * values) @ vectors.T + floor
+
+    def _gain(self, at: Position, survey: Survey) -> tuple[float, float]:
+        """What a Newton step promises, and how much of that the noise alone would promise."""
+        covariance = np.linalg.inv(self._damped(at, survey))
+        gain = survey.gradient @ covariance @ survey.gradient / 2
+        return float(gain), float(survey.errors**2 @ covariance.diagonal() / 2)
+
+    def _newton_step(self, at: Position, survey: Survey, limit: float) -> Floats:
+        """In the units of the axes, damped until no coordinate moves by ``limit`` reaches."""
+        for power in range(200):
+            step: Any = np.linalg.solve(self._damped(at, survey, 3.0**power), survey.gradient)
+            if np.abs(at.axes @ step / at.reach).max() <= limit:
+                break
+        return step
+
+    def _step(self, at: Position, survey: Survey, gain: float, *, trusting: bool) -> float:
+        """Move along the Newton step, as far as pays, and return the rise."""
+        slack = min(at.noise, 1e3) * (4 if trusting else 1) + 1e-14 * abs(survey.value)
+        limit = _MAX_STEP
+        for _ in range(5):
+            step = self._newton_step(at, survey, limit)
+            points = (at.u + at.axes @ step)[None]
+            rows = self.rows(points, survey.seed)[0]
+            values = np.array([rows.sum()])
+            if not trusting and np.isfinite(rows + survey.rows).all():
+                # A step that is judged by its rise must be long enough to rise above the noise.
+                multiples = np.array([1.0, max(2.0, 2 * slack / (gain + 1e-9))])
+                bend = self._bend(at, survey, step, rows)
+                while len(values) == 1 or values[-1] > values[:-1].max() + slack:
+                    curve = np.outer(multiples, step) + np.outer(multiples.clip(max=8) ** 2, bend)
+                    longest = 1.5 * _MAX_STEP * at.reach
+                    further = at.u + (curve @ at.axes.T).clip(-longest, longest)
+                    points = np.r_[points, further]
+                    values = np.r_[values, self.values(further, survey.seed)]
+                    multiples = multiples[-1] * np.array([2.0, 4.0])
+            if values.max() > survey.value - slack:
+                best = np.argmax(values >= values.max() - slack / 2)  # the shortest of the best
+                at.u = points[best]
+                at.value = values[best]
+                return at.value - survey.value
+            limit = np.abs(at.axes @ step / at.reach).max() / 3
+        return 0.0
+
+    def _bend(self, at: Position, survey: Survey, step: Floats, rows: Floats) -> Floats:
+        """What brings a straight step back to a curved ridge, given the ``rows`` at its end.
+
+        This is geodesic acceleration (Transtrum and Sethna, 2012): what the scores did not predict
+        of the rows is regressed on the scores.
+        """
+        surprise = rows - survey.rows - step @ survey.scores
+        regression = survey._replace(information=survey.scores @ survey.scores.T)
+        bend: Any = -np.linalg.solve(self._damped(at, regression), survey.scores @ surprise)
+        sizes = [np.linalg.norm(at.axes @ each / at.reach) for each in (bend, step)]
+        return bend if sizes[0] < sizes[1] / 2 and not self.few_rows else 0 * bend
+
+    def _reshape(self, at: Position, survey: Survey) -> tuple[Survey, float]:
+        """Fit the axes to the information. Returns the survey in their units, and their change."""
+        values, vectors = np.linalg.eigh(self._damped(at, survey))
+        factors = values.clip(1e-3, 1e6) ** -0.5
+        change = (vectors * factors) @ vectors.T
+        at.axes = at.axes @ change
+        survey = survey._replace(
+            information=change @ survey.information @ change, outer=change @ survey.outer @ change
+        )
+        return survey, float(np.maximum(factors, 1 / factors).max(initial=1.0))
+
+
+def _second_difference(centre: float, ahead: Floats, behind: Floats, rises: Floats) -> Floats:
+    """2 centre − ahead − behind, less the fourth derivative's part.
+
+    What the gradient's ``rises`` leave of ahead − behind is the third derivative's. The fourth is
+    taken to follow from it as in an exponential, which is near the truth for scales and rates.
+    """
+    with np.errstate(all="ignore"):
+        falls = 2 * centre - ahead - behind
+        third = (ahead - behind) / 2 - rises
+        return falls / (1 + np.nan_to_num(3 * (third / falls) ** 2).clip(max=1.0))
+
+
+def _information(scores: Floats, bends: Floats, errors: Floats) -> tuple[Floats, Floats]:
+    """The scores' outer product, and that with what only the ``bends``, of such errors, show."""
+    outer = scores @ scores.T
+    # Far from the top, or if the model is wrong, the product is off by a factor.
+    shown = (bends > 2 * errors) & (outer.diagonal() > 1e-9 * bends)
+    ceilings = (np.abs(bends) + 2 * errors) / (outer.diagonal() + 1e-300)
+    if shown.all() and shown.size:
+        outer *= np.quantile(bends / outer.diagonal(), 0.5, method="lower")
+    elif shown.size:
+        outer *= np.clip(np.median(ceilings), 1e-6, 1.0)
+    # A straight axis leaves a curved ridge, and so falls where the scores are level.
+    unexplained = np.maximum(np.abs(bends) - 2 * errors - 3 * outer.diagonal(), 0)
+    return outer, outer + np.diag(unexplained)

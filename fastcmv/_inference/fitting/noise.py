@@ -1,0 +1,109 @@
+"""Measure the noise of the log-likelihood, and lower it: by a better filter, or more particles."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from fastcmv._engine.options import Options
+from fastcmv._inference.fitting.likelihood import Likelihood, OutOfRuns
+from fastcmv._numba.arrays import Floats
+
+# The rough cost of a run, by `method` and `qmc`. Costs are not measured, since a clock
+# would let one seed give two answers.
+_COSTS = {
+    ("bootstrap", True): 2.0,
+    ("bootstrap", False): 1.0,
+    ("guided", True): 10.0,
+    ("guided", False): 8.0,
+}
+_FEWEST_FOR_QMC = 16  # particles; fewer have no order to speak of
+_TRIALS = 3  # runs of each filter; more would choose better, and small fits would notice the cost
+_BLOCKS = 12  # stretches of rows; more give a steadier variance, but miss more of their correlation
+_LOW_ESS = 0.05  # a share of the particles, below which guiding is worth compiling and trying
+_MAX_NUMBERS = 2**22  # in the cloud of each thread
+
+
+def noise_of(runs: Floats) -> float:
+    """The standard deviation of a run's log-likelihood, from a few runs' rows at one point.
+
+    The errors of long stretches of rows are nearly independent, so their variances add up to a
+    much steadier estimate than that of the totals.
+    """
+    runs = runs[np.isfinite(runs).all(axis=1)]
+    if len(runs) < 2:
+        return math.inf
+    starts = np.unique(np.linspace(0, runs.shape[1], _BLOCKS, endpoint=False).astype(int))
+    return math.sqrt(np.add.reduceat(runs - runs[0], starts, axis=1).var(axis=0, ddof=1).sum())
+
+
+def measure_noise(
+    likelihood: Likelihood, u: Floats, rng: np.random.Generator, runs: int = _TRIALS
+) -> float:
+    return noise_of(likelihood.at_each(np.tile(u, (runs, 1)), rng.integers(2**63, size=runs)))
+
+
+def choose_filter(likelihood: Likelihood, u: Floats, rng: np.random.Generator) -> float:
+    """Take the filter with the least variance for its cost at ``u``, and return its noise.
+
+    What the user chose is kept.
+    """
+    problem = likelihood.problem
+    n = likelihood.options.n_particles
+    best = (math.inf, math.inf, likelihood.options)
+    tried: list[Options] = []
+    collapses = False
+    for (method, qmc), cost in _COSTS.items():
+        on_a_line = likelihood.components == 1 and any(each.qmc for each in tried[-1:])
+        if (method == "guided" and not collapses) or (qmc and n < _FEWEST_FOR_QMC):
+            continue
+        if on_a_line and not qmc and tried[-1].method == method:  # there qmc always wins
+            continue
+        try:
+            options = problem.options(n, method=method, qmc=qmc)
+            if options in tried:
+                continue
+            likelihood.use(options)
+        except ValueError:  # this filter does not go with the model, or with the user's options
+            continue
+        tried.append(options)
+        noise = measure_noise(likelihood, u, rng)
+        collapses |= likelihood.least_ess < max(_LOW_ESS * n, 2)
+        if cost * noise**2 < best[0] or len(tried) == 1:
+            best = (cost * noise**2, noise, options)
+        if noise < 1e-6:  # the model has no noise
+            break
+    likelihood.use(best[2])
+    return best[1]
+
+
+def noise_rate(likelihood: Likelihood) -> float:
+    """The noise falls as the number of particles to this power."""
+    return 0.7 if likelihood.options.qmc and likelihood.components == 1 else 0.5
+
+
+def particles_for(likelihood: Likelihood, noise: float, wanted: float) -> float:
+    """The number that would turn this ``noise`` into the ``wanted``, within a factor of 8."""
+    factor = np.clip(noise / wanted, 1e-3, 1e3) ** (1 / noise_rate(likelihood))
+    return likelihood.options.n_particles * float(np.clip(factor, 1 / 8, 8))
+
+
+def lower_noise(likelihood: Likelihood, u: Floats, rng: np.random.Generator, wanted: float) -> None:
+    """Take the best filter at ``u``, and up to 64 times the particles."""
+    noise = choose_filter(likelihood, u, rng)
+    for _ in range(2):
+        if wanted < noise < math.inf:
+            set_particles(likelihood, particles_for(likelihood, noise, 0.7 * wanted))
+            noise = measure_noise(likelihood, u, rng)
+
+
+def set_particles(likelihood: Likelihood, n: float) -> bool:
+    """Take about ``n`` particles, as far as memory allows, and say whether that is a change."""
+    options = likelihood.options
+    most = max(likelihood.problem.n_particles, _MAX_NUMBERS // likelihood.components)
+    n = min(math.ceil(n), most)
+    needed = (likelihood.reserved + 2 * len(likelihood.problem.free.labels) + 4) * n
+    if likelihood.spent + needed / likelihood.problem.n_particles > likelihood.budget:
+        raise OutOfRuns
+    likelihood.use(dataclasses.replace(options, n_particles=n))
+    return n != options.n_particles
