@@ -34,8 +34,8 @@ def test_the_mean_is_within_2e_5_of_the_exact_filter():
 @pytest.mark.parametrize(
     ("model", "n", "least"),
     [
-        (LINEAR, 101, 10),
-        (LINEAR, 5001, 500),
+        (LINEAR, 101, 20),
+        (LINEAR, 5001, 2000),
         pytest.param(ring(2), 5000, 30, marks=pytest.mark.slow),
         pytest.param(ring(5), 1000, 2, marks=pytest.mark.slow),
     ],
@@ -52,6 +52,7 @@ def test_the_error_is_far_below_that_of_independent_particles(model, n, least):
     ("d", "n", "options"),
     [
         (1, 8, {}),
+        (1, 65, {}),
         (1, 3, {"ess_threshold": 0.7}),
         (1, 8, {"resample": "residual"}),
         pytest.param(2, 8, {}, marks=pytest.mark.slow),
@@ -63,6 +64,14 @@ def test_the_likelihood_is_unbiased(d, n, options):
     results = repeat(model, COARSE, n, 4000, qmc=True, dt=np.inf, method="bootstrap", **options)
     ratios = np.exp([each.log_likelihood - model.exact(COARSE).log_likelihood for each in results])
     assert abs(ratios.mean() - 1) < 4 * stats.sem(ratios) < 0.1
+
+
+@pytest.mark.parametrize("n", [64, 1001])
+def test_the_light_children_in_the_tails_leave_the_law_as_it_was(n):
+    result = fc.run_filter(LINEAR, PATH, n, qmc=True, seed=1)
+    weights = result.final.weights
+    assert weights.min() == pytest.approx(2 / n**2, rel=1e-12)
+    assert weights @ result.final.x == pytest.approx(result.mean[-1], abs=1 / n)
 
 
 @pytest.mark.parametrize("options", [{}, {"dt": 0.004}, {"ess_threshold": 0.99}])

@@ -25,7 +25,7 @@ from fastcmv._kernels.qmc.grid import (
 from fastcmv._kernels.qmc.lattice import Places, Places1
 from fastcmv._kernels.random import I32, U32, U64, Purpose, random_words
 from fastcmv._kernels.resampling import points_below
-from fastcmv._kernels.rows import add_scaled, fill
+from fastcmv._kernels.rows import add_scaled, copy, fill
 from fastcmv._kernels.weights import exponentiate
 from fastcmv._measure.particles import Particles, Worker, select_tile
 from fastcmv._numba.arrays import Floats, Floats1, Floats2, Integers, Integers1, aligned_zeros
@@ -59,6 +59,8 @@ class Ordering(Struct):
     # children, each thread has a place for its childless particles to write to.
     marks: Places1
     by_strata: bool  # each stratum has its own draw, or else they share one
+    tail_log_weights: Floats1  # of the children of `favour_tails`; empty without it
+    favours_tails: bool  # in this resampling
     resampled: bool  # `resample` sets it, for the plugin to read and clear
 
     def __init__(self, particles: Particles, axes: Integers) -> None:
@@ -85,6 +87,18 @@ class Ordering(Struct):
                 by_strata=len(axes) == 1,
             )
 
+    def favour_tails(self) -> None:
+        """Let the strata narrow towards both ends of the line. A child weighs what its stratum did.
+
+        With equal strata, the few particles in the tails make most of the error.
+        """
+        n = self.particles.n
+        with room_for(4.0 * n, f"n_particles = {n} with qmc=True"):
+            j = np.arange(n)
+            widths = (4 * np.minimum(j, j[::-1]) + 2.0) / n  # the differences of `_edge`
+            widths[n // 2] -= n % 2 / n
+            self.tail_log_weights = np.log(widths)
+
     def sort_weighted(self) -> None:
         """Move the particles into order, for a resampler that has made weights of log-weights."""
         find_places(self)
@@ -107,10 +121,17 @@ def _both_halves(axes: int, bits: int) -> Places:
 
 @kernel
 def resample(ordering: Ordering) -> None:
-    """Replace the particles by N children of equal weight, who stand in order."""
+    """Replace the particles by N children, who stand in order."""
+    particles = ordering.particles
+    # Over several steps in a gap, light and heavy particles would mix, and their noises no longer
+    # cancel. The smoothers, which keep ancestors, take all children to be equal.
+    one_step_a_gap = particles.scope.step <= particles.scope.row
+    may_favour = one_step_a_gap and not particles.ancestors.size
+    ordering.favours_tails = may_favour and ordering.tail_log_weights.size > 0
     _find_cell_levels(ordering, np.bool_(True))
     parallel_for(_mark_children, ordering.parts, (ordering,))
     _take_marked(ordering)
+    particles.equal = not ordering.favours_tails
     ordering.resampled = True
 
 
@@ -232,7 +253,7 @@ def _place_tiles(part: int, parts: int, ordering: Ordering) -> None:
 
 @kernel
 def _mark_children(part: int, parts: int, ordering: Ordering) -> None:
-    """The second pass: write ``marks``, and zero the log-weights."""
+    """The second pass: write ``marks``, and the children's log-weights."""
     particles = ordering.particles
     scope = particles.scope
     worker = particles.workers[part]
@@ -255,15 +276,42 @@ def _mark_children(part: int, parts: int, ordering: Ordering) -> None:
         _find_first_children(children, levels, weights, ordering, key, shift, nowhere)
         for i in range(children.size):
             marks[children[i]] = first + i + 1
-        fill(weights, 0.0)
+        if ordering.favours_tails:
+            copy(weights, ordering.tail_log_weights[first:])
+        else:
+            fill(weights, 0.0)
+
+
+@inlined
+def _draw_in(stratum: int, key: int, shift: int, own: int) -> float:
+    """Where in its stratum a child stands. ``own`` masks the bits that the strata do not share."""
+    word = U32(U32(scrambled(stratum, key) & U32(own)) + U32(shift))
+    return (I32(word) + (2.0**31 + 0.5)) * 2.0**-32
+
+
+@inlined
+def _edge(stratum: float, n: int) -> float:
+    """Where a stratum of `favour_tails` begins, on a line of length n."""
+    from_end = min(stratum, n - stratum)
+    length = from_end * from_end * (2 / n)
+    return where(2 * stratum <= n, length, n - length)
+
+
+@inlined
+def _tail_children_below(level: float, total: float, n: int, key: int, shift: int) -> float:
+    position = level * (n / total)
+    from_end = math.sqrt(abs(min(position, n - position)) * (n / 2))
+    stratum = np.floor(where(2 * position <= n, from_end, n - from_end))
+    edge = _edge(stratum, n)
+    child = edge + _draw_in(I32(stratum), key, shift, -1) * (_edge(stratum + 1, n) - edge)
+    return where(level >= total, float(n), min(stratum + (child < position), n))
 
 
 @inlined
 def _children_below(level: float, total: float, n: int, key: int, shift: int, own: int) -> float:
-    """Child j stands at (j + uⱼ) total / n. ``own`` masks the bits of uⱼ that are its own."""
+    """Child j stands at (j + uⱼ) total / n."""
     stratum = I32(level * (n / total))
-    word = U32(U32(scrambled(stratum, key) & U32(own)) + U32(shift))
-    return points_below(level, total, n, (I32(word) + (2.0**31 + 0.5)) * 2.0**-32)
+    return points_below(level, total, n, _draw_in(stratum, key, shift, own))
 
 
 @kernel(interleave=2)
@@ -279,6 +327,12 @@ def _find_first_children(
     """Write each particle's first child, or ``nowhere`` if it has none."""
     total = ordering.total
     n = ordering.particles.n
+    if ordering.favours_tails:
+        for i in range(children.size):
+            first = _tail_children_below(levels[i], total, n, key, shift)
+            stop = _tail_children_below(levels[i] + weights[i], total, n, key, shift)
+            children[i] = where(stop > first, U32(I32(first)), U32(nowhere))
+        return
     own = -1 if ordering.by_strata else 0
     for i in range(children.size):
         first = _children_below(levels[i], total, n, key, shift, own)

@@ -34,6 +34,8 @@ from fastcmv._numba.structs import Struct
 
 # With more components than this, finding places between resamplings costs more than it gains.
 _MOST_PLACED = 3
+# A smaller cloud cannot spare particles from its centre for its tails.
+_LEAST_FOR_TAILS = 64
 # What a step knows of the order.
 _UNORDERED, _IN_ORDER, _PLACED = range(3)
 
@@ -60,6 +62,8 @@ def add_qmc(parts: RunParts, motion: Motion) -> None:
     ordering = parts.ordering = Ordering(particles, np.array(axes, np.int64))
     if parts.resample and parts.options.resample in BY_STRATA:
         parts.resample = functools.partial(resample, ordering)
+        if _gains_from_tails(parts):
+            ordering.favour_tails()
     parts.ess_threshold = _ess_threshold(len(axes), particles.whole)
     dimensions = _dimensions(parts, motion)
     noise = _QuasiNoise(
@@ -71,6 +75,25 @@ def add_qmc(parts: RunParts, motion: Motion) -> None:
     parts.quasi_normals = functools.partial(_quasi_normals, noise)
     parts.before_step.append(functools.partial(_find_order, noise))
     parts.after_step.append(functools.partial(_remember_order, noise))
+
+
+def _gains_from_tails(parts: RunParts) -> bool:
+    """Whether the steps are short and on a line, and nothing needs children of equal weight."""
+    model = parts.bound.model
+    particles = parts.bound.particles
+    options = parts.options
+    diffuses_on_line = particles.components == 1 and model.has("diffusion")
+    terms = (*model.measure.values(), *options.record.values())
+    reads_weights = all(getattr(term, "weighted", True) for term in terms)
+    return (
+        diffuses_on_line
+        and parts.bound.kind == "path"
+        and particles.n >= _LEAST_FOR_TAILS
+        and options.ess_threshold is None
+        and options.method != "kalman"
+        and reads_weights
+        and not (options.jitter or model.population)
+    )
 
 
 def _ess_threshold(axes: int, n: int) -> float:
