@@ -6,6 +6,7 @@ A function passes through the files in this order:
     vectorize   is rewritten by `passes`, so that its maths and operators call the `stand_ins`
     checks      gains the exceptions that Python would raise
     binding     is compiled for the arguments of one run, which `frame` locates
+    hoisting    is relieved of its `invariants`, which are the same for every particle
     loops       is inlined into a loop over particles, whose code `emitter` writes
     packs       or, where such a loop would not vectorise, is compiled for 64 particles at once
 

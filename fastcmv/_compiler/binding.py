@@ -14,6 +14,7 @@ from numba import types
 from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
 from fastcmv._compiler.function import UserFunction
 from fastcmv._compiler.names import by_name, names_class, vector_class
+from fastcmv._compiler.reading import names_read
 from fastcmv._compiler.vectorize import vectorized
 from fastcmv._errors import ModelError
 from fastcmv._kernels.draws import Draws
@@ -185,7 +186,7 @@ def _python_value(argument: Argument, kind: Any, example: Example) -> Any:
     if isinstance(argument, Generator):
         return Draws()
     if isinstance(argument, Bundle):
-        parts = zip(argument.names, argument.slots, kind, strict=True)
+        parts = zip(kind.fields, argument.slots_of(kind.fields), kind, strict=True)
         return by_name({name: _python_value(slot, each, example) for name, slot, each in parts})
     value = np.array(np.broadcast_to(example(argument), argument.shape), float, order="C", ndmin=1)
     value.flags.writeable = False
@@ -253,6 +254,14 @@ def type_of(argument: Argument, form: str) -> Any:
     return types.Array(types.float64, len(argument.shape), "C", readonly=True)
 
 
+def part_read(function: UserFunction, name: str, argument: Argument) -> Argument:
+    """A bundle without the names that the function ignores, since each takes time to compile."""
+    if not isinstance(argument, Bundle):
+        return argument
+    names = names_read(function, name, argument.names)
+    return Bundle(names, argument.slots_of(names))
+
+
 def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> Iterator[Any]:
     """The kinds of all the arguments, in each form in turn."""
     given = dict(arguments)
@@ -260,7 +269,7 @@ def _candidates(function: UserFunction, arguments: Arguments, out_ndim: int) -> 
 
     def kind(name: str, form: str) -> Any:
         if name in given:
-            return type_of(given[name], form)
+            return type_of(part_read(function, name, given[name]), form)
         if name == "out" and function.names("out"):
             return types.Array(types.float64, out_ndim, "C")
         if name not in defaults:

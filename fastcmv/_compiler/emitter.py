@@ -69,6 +69,10 @@ class Emitter:
         """The function that the loop calls, and its defaults."""
         return bound.compiled, vectorized(bound.function).defaults
 
+    def _further_arguments(self, bound: Bound) -> list[Any]:
+        """What that function takes after the user's own arguments."""
+        return []
+
     def _field(self, name: str) -> Any:
         """A field of the frame or its scope, read once for the whole loop; an array's data."""
         context = self._context
@@ -131,7 +135,7 @@ class Emitter:
         if isinstance(argument, Generator):
             return self._generator(argument)
         if isinstance(argument, Bundle):
-            items = [*map(self._argument, argument.slots, kind)]
+            items = [*map(self._argument, argument.slots_of(kind.fields), kind)]
             return self._context.make_tuple(builder, kind, items)
         if argument.varies:
             return self._copy(argument, kind)
@@ -180,7 +184,7 @@ class Emitter:
         compiled, defaults = self._compiled(bound)
         values = []
         filled = None
-        for name, kind in zip(bound.function.arguments, compiled.signature.args, strict=True):
+        for name, kind in zip(bound.function.arguments, compiled.signature.args, strict=False):
             if name in given:
                 values.append(self._argument(given[name], kind))
             elif name == "out" and bound.function.names("out"):
@@ -188,6 +192,7 @@ class Emitter:
                 values.append(filled[1])
             else:
                 values.append(context.get_constant_generic(builder, kind, defaults[name]))
+        values += self._further_arguments(bound)
 
         returned = compiled.signature.return_type
         status, result = emit_status_call(context, builder, compiled, values)

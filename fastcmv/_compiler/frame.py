@@ -1,7 +1,7 @@
 """Where a tile loop finds the arguments of users' functions."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from fastcmv._numba.arrays import Floats1, Floats2, Integers1
@@ -88,6 +88,10 @@ class Bundle(NamedTuple):
             slots[name] = Slot(field, shape, offset)
             offset += math.prod(shape)
         return cls.of(slots)
+
+    def slots_of(self, names: Iterable[str]) -> tuple[Slot, ...]:
+        slots = dict(zip(self.names, self.slots, strict=True))
+        return tuple(slots[name] for name in names)
 
     @property
     def varies(self) -> bool:

@@ -10,11 +10,20 @@ from fastcmv._numba.lowering import interleave_loop
 
 _LANES = "fastcmv.lanes"
 _CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
+# Instructions, and the calls that Numba makes only to count references or to raise.
+_HARMLESS = re.compile(r"llvm\.|sqrt$|NRT_(?:in|de)cref|numba_(?:unpickle|do_raise)")
+# These look like instructions, but become calls of libm.
+_LIBM = re.compile(r"llvm\.(sin|cos|tan|exp2?|log(?:2|10)?|pow)\.")
 
 
 def calls(code: str) -> list[str]:
     """The symbols that some LLVM code calls, each once."""
     return list(dict.fromkeys(_CALL.findall(code)))
+
+
+def slow_calls(code: str) -> list[str]:
+    """Those that no vector loop can hold."""
+    return [name for name in calls(code) if _LIBM.match(name) or not _HARMLESS.match(name)]
 
 
 def builds_arrays(code: str) -> bool:
@@ -30,6 +39,11 @@ def has_loop(code: str) -> bool:
     except graphlib.CycleError:
         return True
     return False
+
+
+def is_straight(code: str) -> bool:
+    """Whether it has no loop, makes no array, and calls no function that computes."""
+    return not (has_loop(code) or slow_calls(code))
 
 
 def mark_lane_loop(back_branch: Any, functions: Iterable[Any]) -> None:

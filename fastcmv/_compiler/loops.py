@@ -18,7 +18,8 @@ from numba.extending import intrinsic
 from fastcmv._compiler.binding import Bound, raised_by
 from fastcmv._compiler.emitter import Emitter
 from fastcmv._compiler.frame import Frame, Slot, TileLoop
-from fastcmv._compiler.inspection import calls, has_loop
+from fastcmv._compiler.hoisting import HoistingEmitter, split
+from fastcmv._compiler.inspection import is_straight
 from fastcmv._errors import ModelError
 from fastcmv._numba.compat import function_llvm, global_compiler_lock
 from fastcmv._numba.jit import OPTIONS
@@ -30,18 +31,19 @@ _LOOPS: dict[int, Sequence[Bound]] = {}  # each loop's functions, by its number
 _numbers = itertools.count(1)
 
 
-def emitter_for(bound: Bound) -> type[Emitter]:
-    """Packs, for a function of a vector that would stop a loop over particles from vectorising."""
+def emitter_for(bound: Bound, padded: bool = True) -> type[Emitter]:
+    """The first that leaves nothing to stop vectors: the plain loop, hoisting, or packs."""
+    if not bound.varies or is_straight(function_llvm(bound.compiled)):
+        return Emitter
+    parts = split(bound)
+    one_at_a_time = HoistingEmitter if parts else Emitter
     slots = [each for _, each in bound.arguments if isinstance(each, Slot)]
-    if not any(slot.varies and slot.shape for slot in slots):
-        return Emitter
-    code = function_llvm(bound.compiled)
-    calls_or_allocates = any(name.startswith(("_ZN", "NRT_Mem")) for name in calls(code))
-    if not (has_loop(code) or calls_or_allocates):
-        return Emitter
+    of_a_vector = any(slot.varies and slot.shape for slot in slots)
+    if not (padded and of_a_vector) or (parts and is_straight(function_llvm(parts.body))):
+        return one_at_a_time
     from fastcmv._compiler.packs.functions import PackEmitter, on_packs  # slow to import
 
-    return PackEmitter if on_packs(bound) else Emitter
+    return PackEmitter if on_packs(bound) else one_at_a_time
 
 
 @functools.cache
@@ -62,7 +64,7 @@ def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
     groups = collections.defaultdict(list)
     row = 0
     for position, bound in enumerate(functions):
-        groups[emitter_for(bound) if padded else Emitter].append((position, row, bound))
+        groups[emitter_for(bound, padded)].append((position, row, bound))
         row += bound.size
 
     @intrinsic

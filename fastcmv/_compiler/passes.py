@@ -4,9 +4,10 @@ A function is a graph of blocks, each a list of statements such as ``name = expr
 """
 
 import collections
+import copy
 import dis
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from numba import types
@@ -18,7 +19,9 @@ from fastcmv._compiler.copying import Declared, code_objects, declarations
 from fastcmv._numba.compat import (
     NopythonTypeInference,
     ReconstructSSA,
+    compile_blocks,
     compute_cfg_from_blocks,
+    copy_of_expression,
     refresh_definitions,
 )
 from fastcmv._numba.jit import INLINE, OPTIONS
@@ -59,6 +62,59 @@ def _visiting(name: str, visit: Visit) -> Any:
     return _pass_of(name, run)
 
 
+def operands_of(statement: Any) -> list[Any]:
+    """The variables that a statement reads."""
+    value = statement.value if isinstance(statement, ir.Assign) else statement
+    if isinstance(value, ir.Var):
+        return [value]
+    return value.list_vars() if isinstance(value, ir.Inst) else []
+
+
+class Typed(NamedTuple):
+    """A function as it was when its types had just been found."""
+
+    blocks: dict[int, Any]
+    kinds: dict[str, Any]  # of its variables
+    compiler: Any  # its class
+    state: Any  # the compiler's
+
+    def statements(self) -> Iterator[Any]:
+        return (each for block in self.blocks.values() for each in block.body)
+
+    def copy(self) -> "Typed":
+        """One whose blocks, statements and expressions can be changed."""
+        blocks = {label: block.copy() for label, block in self.blocks.items()}
+        for block in blocks.values():
+            block.body = [*map(copy.copy, block.body)]
+            for each in block.find_insts(ir.Assign):
+                if isinstance(each.value, ir.Expr):
+                    each.value = copy_of_expression(each.value)
+        return self._replace(blocks=blocks)
+
+    def further_argument(self) -> Any:
+        """Reads the argument that `compile` adds."""
+        return ir.Arg("_further", len(self.state.args), self.state.func_ir.loc)
+
+    def compile(self, blocks: dict[int, Any], *further: Any) -> Any:
+        """Another function of the same arguments, and perhaps one more of the kind ``further``."""
+        names = [*self.state.func_ir.arg_names, *["_further"] * len(further)]
+        kinds = [*self.state.args, *further]
+        return compile_blocks(self.compiler, self.state, blocks, names, kinds)
+
+
+def typed_form(compiled: Any) -> Typed:
+    """Of a function that was compiled by a pipeline of `compiler_with`."""
+    return compiled.metadata["fastcmv_typed"]
+
+
+def _keep_typed_form(state: Any) -> None:
+    typed = Typed(state.func_ir.blocks, dict(state.typemap), type(state.pipeline), state)
+    state.metadata["fastcmv_typed"] = typed.copy()
+
+
+_KEEP_TYPED_FORM = _pass_of("keep_typed_form", _keep_typed_form)
+
+
 def compiler_with(lower: Any, untyped: Visit, typed: Visit = lambda *_: None) -> Any:
     """A pipeline for users' functions. It visits every expression before and after it is typed."""
     name = f"{lower.__name__}{untyped.__name__}"
@@ -73,6 +129,10 @@ def compiler_with(lower: Any, untyped: Visit, typed: Visit = lambda *_: None) ->
             pipeline.add_pass_after(_KEEP_MEANING, steps[steps.index(ReconstructSSA) - 1])
             pipeline.add_pass_after(before_typing, ReconstructSSA)
             pipeline.add_pass_after(after_typing, NopythonTypeInference)
+            pipeline.add_pass_after(_KEEP_TYPED_FORM, NopythonTypeInference)
+            if self.state.func_ir is not None:  # from `Typed.compile`: the earlier passes are done
+                steps = [step for step, _ in pipeline.passes]
+                del pipeline.passes[: steps.index(NopythonTypeInference)]
             pipeline.finalize()
             return [pipeline]
 

@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 def verdict(bound: Bound, tile: int) -> Verdict:
     if not bound.varies:
         return Verdict(True, "the same for all particles, so it is evaluated once")
-    if emitter_for(bound) is not Emitter:
+    if emitter_for(bound).width > 1:
         return Verdict(True, "64 particles at a time")
     loop = compiled_loop((bound,), tile, False).overloads[LOOP_TYPES]
     code = function_llvm(loop)

@@ -21,6 +21,7 @@ from fastcmv._kernels import maths
 from fastcmv._numba.jit import INLINE, OPTIONS, inlined
 
 REAL = (types.Float, types.Integer, types.Boolean)
+_LONGEST_UNROLLED = 16  # a longer inner product is left to BLAS, whose call stops a vector loop
 _KEEPS_INTEGERS = (maths.pow, maths.remainder, maths.fmod)  # the originals give integers for them
 
 
@@ -141,6 +142,47 @@ def _choose_names(
     return None
 
 
+@inlined(fastmath=False)
+def _interpolate(x: float, knots: Any, values: Any) -> float:
+    """`np.interp` of one number, by a bisection whose length does not depend on the number."""
+    if len(knots) != len(values) or len(knots) == 0:
+        raise ValueError("np.interp takes as many values as points, and at least one")
+    last = len(knots) - 1
+    if last == 0:
+        return values[0] * 1.0
+    left = np.uint64(0)  # unsigned, so that no test for a negative index is made
+    intervals = last
+    while intervals > 1:
+        middle = left + np.uint64(intervals // 2)
+        left = middle if knots[middle] <= x else left
+        intervals -= intervals // 2
+    right = left + np.uint64(1)
+    start = np.float64(values[left])
+    end = np.float64(values[right])
+    slope = (end - start) / (np.float64(knots[right]) - np.float64(knots[left]))
+    value = slope * (x - knots[left]) + start
+    # Beside an infinite value, NumPy tries from the other end.
+    value = maths.where(math.isnan(value), slope * (x - knots[right]) + end, value)
+    value = maths.where(math.isnan(value) & (start == end), start, value)
+    value = maths.where(x <= knots[left], start, value)
+    return maths.where(math.isnan(x), x, maths.where(x >= knots[right], end, value))
+
+
+def _interp(x: Any, xp: Any, fp: Any) -> Any:
+    """Numba's own builds arrays, even for one number."""
+    return np.interp(x, xp, fp)
+
+
+@overload(_interp, jit_options=INLINE, strict=False)
+def _choose_interp(x: Any, xp: Any, fp: Any) -> Any:
+    tables = (
+        isinstance(k, types.Array) and k.ndim == 1 and isinstance(k.dtype, REAL) for k in (xp, fp)
+    )
+    if isinstance(x, REAL) and all(tables):
+        return lambda x, xp, fp: _interpolate(np.float64(x), xp, fp)
+    return _interp
+
+
 def _absolute(typing: Any, *kinds: Any) -> Any:
     """Numba's own takes no arrays."""
     return forward(typing, np.abs if isinstance(kinds[0], types.Array) else abs, kinds)
@@ -235,6 +277,16 @@ def _product_of_flags(a: Any, b: Any) -> Any:
     return _product_of_floats(a, b) > 0
 
 
+@inlined(allocates=True)
+def _inner_product(a: Any, b: Any) -> float:
+    if len(a) != len(b) or len(a) > _LONGEST_UNROLLED:
+        return np.dot(np.ascontiguousarray(a), np.ascontiguousarray(b))
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
 def product_for(original: Any) -> Any:
     """Numba's own takes no integers, and no float32 beside float64."""
 
@@ -243,6 +295,8 @@ def product_for(original: Any) -> Any:
         suits = len(items) == len(kinds) == 2 and all(isinstance(item, REAL) for item in items)
         if suits and set(items) == {types.boolean}:
             return forward(typing, _product_of_flags, kinds)
+        if suits and set(items) == {types.float64} and all(kind.ndim == 1 for kind in kinds):
+            return forward(typing, _inner_product, kinds)
         converts = suits and set(items) != {types.float64}
         return forward(typing, _product_of_floats if converts else original, kinds)
 
@@ -328,6 +382,8 @@ _SWAPS: dict[Any, Any] = {
     original: stand_in_for(original, scalar)
     for original, scalar in (maths.UNARY | maths.BINARY | {math.lgamma: maths.lgamma}).items()
 } | {np.where: _where, np.clip: _clip_by_name, np.dot: product_for(np.dot)}
+_SWAPS |= {np.logaddexp: stand_in_for(np.logaddexp, maths.logaddexp)}
+_SWAPS |= {np.interp: _interp}
 _SWAPS |= {each: power_with(whole_power, _SWAPS.get(each, each)) for each in (pow, np.power)}
 # Numba's own round a quotient before they floor it, and lose the sign of an integer's remainder.
 _SWAPS |= {

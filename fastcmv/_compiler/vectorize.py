@@ -122,8 +122,15 @@ def unshare_operand(state: Any, block: Any, assignment: Any) -> None:
 
 
 def swap_constructor(state: Any, block: Any, assignment: Any) -> None:
-    """``int``, ``float`` and ``tuple`` also name types, so only their calls are swapped."""
+    """``int``, ``float`` and ``tuple`` also name types, so only their calls are swapped.
+
+    ``pow(a, b)`` becomes ``a ** b``.
+    """
     value = assignment.value
+    if value.op == "call" and len(value.args) == 2 and not (value.kws or value.vararg):
+        callee = definition_of(state.func_ir, value.func)
+        if isinstance(callee, ir.Global) and original_of(callee.value) is pow:
+            assignment.value = ir.Expr.binop(operator.pow, *value.args, value.loc)
     if value.op == "call" and len(value.args) == 1:
         callee = definition_of(state.func_ir, value.func)
         text = constant_of(state.func_ir, value.args[0])

@@ -16,7 +16,7 @@ import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.callconv import RETCODE_USEREXC, errcode_t, excinfo_ptr_t
-from numba.core.compiler import Compiler as DefaultCompiler
+from numba.core.compiler import Compiler as DefaultCompiler, run_frontend
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.ir_utils import (
     build_definitions,
@@ -47,6 +47,7 @@ __all__ = [
     "excinfo_ptr_t",
     "global_compiler_lock",
     "memoryview_get_buffer",
+    "run_frontend",
 ]
 
 # Dispatchers, and the functions that they have compiled.
@@ -123,6 +124,24 @@ def constant_of(function_ir: Any, variable: Any) -> Any:
 def refresh_definitions(function_ir: Any) -> None:
     """Make `definition_of` see the assignments that a pass has added or changed."""
     function_ir._definitions = build_definitions(function_ir.blocks)
+
+
+def copy_of_expression(expression: Any) -> Any:
+    """``copy.copy`` would share the fields."""
+    return type(expression)(expression.op, expression.loc, **expression._kws)
+
+
+def compile_blocks(
+    compiler: Any, like: Any, blocks: dict[int, Any], names: Sequence[str], kinds: Sequence[Any]
+) -> Any:
+    """Compile blocks as a new function. ``like`` is the state that another one was compiled in."""
+    function_ir = like.func_ir.derive(blocks, len(names), tuple(names))
+    function_ir.func_id = function_ir.func_id.derive()  # or the two would have one symbol
+    refresh_definitions(function_ir)
+    flags = like.flags.copy()
+    flags.no_cpython_wrapper = True
+    pipeline = compiler(like.typingctx, like.targetctx, None, tuple(kinds), None, flags, {})
+    return pipeline.compile_ir(function_ir)
 
 
 # Emitting LLVM code.
