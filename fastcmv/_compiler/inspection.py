@@ -26,6 +26,11 @@ def slow_calls(code: str) -> list[str]:
     return [name for name in calls(code) if _LIBM.match(name) or not _HARMLESS.match(name)]
 
 
+def calls_libm(code: str) -> bool:
+    """LLVM makes such a call once for each lane, and still counts the loop as vectorised."""
+    return any(map(_LIBM.match, calls(code)))
+
+
 def builds_arrays(code: str) -> bool:
     return any(re.match("NRT_MemInfo_(alloc|new)", name) for name in calls(code))
 
@@ -55,7 +60,9 @@ def mark_lane_loop(back_branch: Any, functions: Iterable[Any]) -> None:
 
 
 def lanes_vectorised(compiled: Any) -> bool:
-    """Whether LLVM vectorised a loop that `mark_lane_loop` named."""
+    """Whether LLVM vectorised a loop that `mark_lane_loop` named, or made it a plain copy."""
+    if not has_loop(function_llvm(compiled)):
+        return True
     code = module_llvm(compiled)
     nodes = dict(re.findall(r'^(!\d+) = !\{!"([\w.]+)"', code, re.MULTILINE))
     loops = re.findall(r"^!\d+ = distinct !\{(.*)\}", code, re.MULTILINE)

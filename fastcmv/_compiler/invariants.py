@@ -96,7 +96,7 @@ def _written_by(typed: Typed, statement: Any) -> list[Any]:
 
 def _written(typed: Typed) -> set[str]:
     """The variables whose contents may change, through themselves or through a view."""
-    sources = collections.defaultdict(list)
+    sources: dict[str, list[Any]] = collections.defaultdict(list)
     pending = []
     for statement in typed.statements():
         pending += _written_by(typed, statement)

@@ -102,8 +102,13 @@ class Typed(NamedTuple):
         return compile_blocks(self.compiler, self.state, blocks, names, kinds)
 
 
+def is_users(compiled: Any) -> bool:
+    """Whether a pipeline of `compiler_with` compiled it."""
+    return "fastcmv_typed" in (compiled.metadata or {})
+
+
 def typed_form(compiled: Any) -> Typed:
-    """Of a function that was compiled by a pipeline of `compiler_with`."""
+    """Of a function that `is_users`."""
     return compiled.metadata["fastcmv_typed"]
 
 

@@ -1,19 +1,45 @@
-"""Say whether a function's loop vectorised and, if not, what stopped it."""
+"""Say whether a function's loop vectorised and, if not, which of the user's lines stopped it.
 
+LLVM's code shows what is in the way: a call, an allocation or a loop. The function's own statements
+are then searched for those that can have put it there.
+"""
+
+import linecache
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.core import ir
 
 from fastcmv._compiler.binding import Bound
-from fastcmv._compiler.emitter import Emitter
-from fastcmv._compiler.inspection import builds_arrays, calls, has_loop, lanes_vectorised
+from fastcmv._compiler.frame import Slot
+from fastcmv._compiler.hoisting import invariants_of, split
+from fastcmv._compiler.inspection import (
+    builds_arrays,
+    calls_libm,
+    has_loop,
+    lanes_vectorised,
+    slow_calls,
+)
+from fastcmv._compiler.invariants import called
 from fastcmv._compiler.loops import LOOP_TYPES, compiled_loop, emitter_for
-from fastcmv._numba.compat import function_llvm
+from fastcmv._compiler.passes import Typed, is_users, typed_form
+from fastcmv._numba.compat import compute_cfg_from_blocks, function_llvm
+from fastcmv._numba.structs import StructType
 
 _MANGLED = re.compile(r"(\d+)(\w+)")
-# Instructions, and the calls that Numba makes only to count references or to raise.
-_HARMLESS = re.compile(r"llvm\.|sqrt$|NRT_|_ZN5numba7cpython|numba_(?:unpickle|do_raise)")
-# These look like instructions, but become calls of libm.
-_LIBM = re.compile(r"llvm\.(sin|cos|tan|exp2?|log(?:2|10)?|pow)\.")
+
+_ARRAY = "builds an array or a list for each particle. Use numbers and tuples"
+_LOOP = "has a loop that was not unrolled. Give it a short, fixed length, with no break"
+_BRANCH = "branches on the particle, in a function that uses arrays or loops. Write np.where"
+_CALL = "calls {}, which takes one particle at a time. {}"
+_DRAW = "draws by rng.{}, which takes one particle at a time here. For normals, use the argument z"
+_UNEXPLAINED = "LLVM found vectors no faster here, as it may for a table or an integer division"
+_INSTEAD = {"gamma": "Write exp(lgamma(x)) for a positive x"}
+# These give one number from an array, by a loop or a call that does not bear their name.
+_SEARCHES = ("searchsorted", "digitize", "median", "quantile", "percentile", "det", "dot")
+_OTHERWISE = "Write it out in arithmetic, or tabulate it and use np.interp"
 
 
 class Verdict(NamedTuple):
@@ -26,18 +52,104 @@ def verdict(bound: Bound, tile: int) -> Verdict:
         return Verdict(True, "the same for all particles, so it is evaluated once")
     if emitter_for(bound).width > 1:
         return Verdict(True, "64 particles at a time")
+    parts = split(bound)
+    compiled = parts.body if parts else bound.compiled
+    code = function_llvm(compiled)
     loop = compiled_loop((bound,), tile, False).overloads[LOOP_TYPES]
-    code = function_llvm(loop)
-    names = [name for name in calls(code) if _LIBM.match(name) or not _HARMLESS.match(name)]
-    causes = [f"calls {_readable(name)}" for name in names]
-    if builds_arrays(code):
-        causes.append("builds an array or a list for each particle")
-    if not causes and lanes_vectorised(loop):
+    if lanes_vectorised(loop) and not calls_libm(code):
         return Verdict(True, "in a vector loop")
-    if has_loop(function_llvm(bound.compiled)):
-        causes.append("has a loop that was not unrolled")
-    unexplained = "LLVM found vectors no faster here, as it may for a table or an integer division"
-    return Verdict(False, "; ".join(dict.fromkeys(causes)) or unexplained)
+
+    causes = list(_causes(typed_form(compiled), code, set()))
+    if any(cause in (_ARRAY, _LOOP) for _, cause in causes):
+        causes = [*_branches(bound), *causes]
+    start = typed_form(compiled).state.func_ir.loc
+    causes = causes or list(_draws(typed_form(compiled)))
+    causes = causes or [(start, _call(_readable(name))) for name in slow_calls(code)]
+    lines = (
+        at(place.filename, place.line, cause) for place, cause in causes or [(start, _UNEXPLAINED)]
+    )
+    return Verdict(False, "\n".join(dict.fromkeys(lines)))
+
+
+def at(file: str, line: int, cause: str) -> str:
+    """A cause, and under it the place and the text of the line."""
+    return f"{cause}.\n  {file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+
+
+def _call(name: str) -> str:
+    return _CALL.format(name, _INSTEAD.get(name, _OTHERWISE))
+
+
+def _expressions(typed: Typed) -> Iterator[Any]:
+    """The assignments of expressions."""
+    assignments = (each for each in typed.statements() if isinstance(each, ir.Assign))
+    return (each for each in assignments if isinstance(each.value, ir.Expr))
+
+
+def _causes(typed: Typed, code: str, seen: set[int]) -> Iterator[tuple[Any, str]]:
+    """The places, in a function and its helpers, that explain what the LLVM ``code`` holds."""
+    seen.add(id(typed))
+    names = set(map(_readable, slow_calls(code)))
+    allocates = builds_arrays(code)
+    loops = has_loop(code)
+    for each in _expressions(typed):
+        value = each.value
+        callee = typed.kinds[value.func.name] if value.op == "call" else None
+        if isinstance(callee, types.Dispatcher):
+            for helper in filter(is_users, callee.dispatcher.overloads.values()):
+                if id(typed_form(helper)) not in seen:
+                    yield from _causes(typed_form(helper), code, seen)
+        elif allocates and _is_new_array(typed, each):
+            yield each.loc, _ARRAY
+        elif callee is not None:
+            name = _name_of(typed, value)
+            on_arrays = any(isinstance(typed.kinds[v.name], types.Array) for v in value.args)
+            if name in names or (on_arrays and name in _SEARCHES and (names or loops)):
+                yield each.loc, _DRAW.format(name) if _is_draw(callee) else _call(name)
+    if loops:
+        for loop in compute_cfg_from_blocks(typed.blocks).loops().values():
+            yield typed.blocks[loop.header].terminator.loc, _LOOP
+
+
+def _is_new_array(typed: Typed, assignment: Any) -> bool:
+    kind = typed.kinds[assignment.target.name]
+    makes = assignment.value.op in ("call", "binop", "unary", "build_list")
+    return makes and isinstance(kind, types.Array | types.List)
+
+
+def _is_draw(callee: Any) -> bool:
+    return isinstance(callee, types.BoundFunction) and isinstance(callee.this, StructType)
+
+
+def _name_of(typed: Typed, call: Any) -> str:
+    """Of a function or a method, as the user wrote it."""
+    sources = (each.value for each in _expressions(typed) if each.target.name == call.func.name)
+    attribute = next((each.attr for each in sources if each.op == "getattr"), "")
+    return attribute or getattr(called(typed, call), "__name__", "")
+
+
+def _draws(typed: Typed) -> Iterator[tuple[Any, str]]:
+    for each in _expressions(typed):
+        if each.value.op == "call" and _is_draw(typed.kinds[each.value.func.name]):
+            yield each.loc, _DRAW.format(_name_of(typed, each.value))
+
+
+def _branches(bound: Bound) -> Iterator[tuple[Any, str]]:
+    """Those that keep a function of a vector off packs."""
+    if not any(
+        isinstance(each, Slot) and each.varies and each.shape for _, each in bound.arguments
+    ):
+        return
+    typed = typed_form(bound.compiled)
+    invariants = invariants_of(bound)
+    ends_a_for = {
+        each.target.name for each in _expressions(typed) if each.value.op == "pair_second"
+    }
+    for each in typed.statements():
+        if isinstance(each, ir.Branch) and not (
+            each.cond in invariants or each.cond.name in ends_a_for
+        ):
+            yield each.loc, _BRANCH
 
 
 def _readable(symbol: str) -> str:

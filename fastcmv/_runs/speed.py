@@ -2,20 +2,39 @@
 
 from typing import Any
 
-from fastcmv._compiler.report import Verdict, verdict
+from fastcmv._compiler.function import UserFunction
+from fastcmv._compiler.report import Verdict, at, verdict
 from fastcmv._data.observations import Observations
 from fastcmv._engine.engine import Engine, schedule_data
 from fastcmv._engine.options import Options
+from fastcmv._measure.general import Functional, Interaction
+from fastcmv._measure.order import Rank
+from fastcmv._measure.term import Term
 from fastcmv._model import Model
+
+# The terms that cost far more than a move, however fast their functions are.
+_SLOW_TERMS = {
+    Interaction: (
+        "Interaction sums over all pairs, so each particle's step costs N calls. Use Convolution "
+        "if k depends only on x - other, or Mean if k is a sum of products f(x) g(other)"
+    ),
+    Functional: (
+        "Functional copies the cloud, and runs on one thread. Use Mean, Variance, Covariance or "
+        "Quantile where they serve"
+    ),
+    Rank: "Rank sorts the cloud each time. Compare x with a Quantile if a threshold is enough",
+}
 
 
 class SpeedReport(dict[str, Verdict]):
-    """For each function by name: ``vectorised``, and the ``reason``."""
+    """For each function and slow term by name: ``vectorised``, and the ``reason``."""
 
     def __repr__(self) -> str:
         width = max(map(len, self), default=0)
+        below = "\n" + " " * (width + len("  SLOW: "))
         return "\n".join(
-            f"{name:{width}}  {'fast' if each.vectorised else 'SLOW'}: {each.reason}"
+            f"{name:{width}}  {'fast' if each.vectorised else 'SLOW'}: "
+            + each.reason.replace("\n", below)
             for name, each in self.items()
         )
 
@@ -23,7 +42,7 @@ class SpeedReport(dict[str, Verdict]):
 def explain_speed(
     model: Model, observations: Observations, *, inputs: Any = None, **options: Any
 ) -> SpeedReport:
-    """Whether each function's loop over particles vectorised and, if not, what stopped it.
+    """Whether each function's loop over particles vectorised and, if not, which line stopped it.
 
     It compiles the model for these observations and `run_filter` options, and runs nothing. One
     slow coefficient slows the others, since they share a loop.
@@ -31,6 +50,21 @@ def explain_speed(
     checked = Options.checked(model, 1, **options)
     engine = Engine(model, checked, schedule_data(model, observations, checked, inputs).layout, 0)
     tile = engine.particles.tile_size
-    return SpeedReport(
+    report = SpeedReport(
         {each.function.name: verdict(each, tile) for each in engine.bound.functions()}
     )
+    groups = {"measure": model.measure, "population": model.population, "record": checked.record}
+    for argument, terms in groups.items():
+        for name, term in terms.items():
+            if type(term) in _SLOW_TERMS:
+                report[f"{argument}[{name!r}]"] = _slow_term(term)
+    return report
+
+
+def _slow_term(term: Term) -> Verdict:
+    cause = _SLOW_TERMS[type(term)]
+    for each in vars(term).values():
+        if isinstance(each, UserFunction):
+            code = each.python.__code__
+            return Verdict(False, at(code.co_filename, code.co_firstlineno, cause))
+    return Verdict(False, f"{cause}.")

@@ -111,12 +111,6 @@ def test_the_report_names_what_stopped_a_loop(drift, reason):
     assert reason in fc.explain_speed(model, ONE_STEP)["drift"].reason
 
 
-def test_the_report_gives_a_kernel_by_its_plain_name():
-    model = fc.Model(after_step=lambda x, rng: x + rng.poisson(x), initial=0.5)
-    reason = fc.explain_speed(model, ONE_STEP)["after_step"].reason
-    assert reason.split("; ")[0] == "calls poisson"
-
-
 def test_lgamma_vectorises_on_the_whole_line():
     x = np.r_[RNG.uniform(-30, 30, 5000), -(10.0 ** RNG.uniform(-300, 15, 999)), 1e100, 1, 2]
     x = x[(x > 0) | (x % 1 != 0)]
