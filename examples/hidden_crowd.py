@@ -15,7 +15,7 @@ import fastcmv as fc
 MEMBERS = 30
 OWN = 1.0
 SHOCK = 0.5
-NOISE = 0.3
+NOISE = 0.5
 DT = 0.25
 BOUNDS = (-2.0, 1.0)
 

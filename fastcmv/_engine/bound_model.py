@@ -132,6 +132,8 @@ class BoundModel:
         """``y`` is the shape of an observation, if any term reads the data."""
         terms = self.terms = TermPlanner(self.particles, self.params, self._example)
         if lender is not None:
+            if lender.population and not self.population:
+                lender.population.require_lendable(lender)
             terms.measure = dict(lender.terms.measure)
             terms.reserve((lender.n_measured,))
             terms.reserve_local((lender.terms.local_rows,))

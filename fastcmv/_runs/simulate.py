@@ -166,9 +166,10 @@ def simulate(  # type: ignore[misc]
     n_members: int | None = None,
     seed: int | None = None,
     resample: str | None = "systematic",
-    ess_threshold: float = 0.5,
+    ess_threshold: float | None = None,
     record: Mapping[str, Term] | None = None,
     method: str = "auto",
+    qmc: bool = False,
     kind: str | None = None,
     inputs: Any = None,
     channels: int | None = None,
@@ -192,7 +193,15 @@ def simulate(  # type: ignore[misc]
     """
     check_progress(progress)
     options = Options.checked(
-        model, n_particles, dt, resample, ess_threshold, record, method=method, n_members=n_members
+        model,
+        n_particles,
+        dt,
+        resample,
+        ess_threshold,
+        record,
+        method=method,
+        qmc=qmc,
+        n_members=n_members,
     )
     kind = kind_of_data(model, kind)
     if dt is None and not model.discrete:

@@ -293,10 +293,13 @@ def draw_initial_states(simulator: Simulator, first: int) -> None:
     for engine, batch in {simulator.truth: paths.truths, simulator.leader: paths.filters}.items():
         n = engine.particles.n
         keys = batch.keys[: paths.count].tolist()
-        if model.initial.is_independent:
+        qmc = engine.options.qmc
+        if model.initial.is_independent and not qmc:
             blocks = list(model.initial.blocks(len(batch.keys) * n, keys[0], params))
         else:
-            blocks = [block for key in keys for block in model.initial.blocks(n, key, params)]
+            blocks = [
+                block for key in keys for block in model.initial.blocks(n, key, params, qmc=qmc)
+            ]
         states = np.concatenate(blocks).reshape(-1, *batch.x.shape[1:])
         batch.x[: len(states)] = states
         for at, key in enumerate(keys if batch.members.size else ()):

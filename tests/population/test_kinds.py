@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastcmv as fc
 from tests.filtering.test_promises import assert_same_bits
-from tests.oracles import assert_within_error
+from tests.oracles import assert_within_error, kalman_rts
 from tests.population import linear
 from tests.population.linear import CROWD_MEAN, DT, NOISE, kalman
 
@@ -72,6 +72,31 @@ def test_without_common_noise_the_data_leave_the_crowd_alone(options):
     found = last_rows(ALONE, data, 4000, **options)
     assert_within_error(found[:, :3], [*exact.mean[-1], exact.var[-1, 0]])
     assert exact.mean[-1, 0] > exact.mean[-1, 1] + 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"qmc": True}, {"method": "kalman"}])
+@pytest.mark.parametrize(
+    ("model", "data", "noise"),
+    [(LEAKY, PATH, {"leak": 0.4}), (LEAKY, COARSE, {"leak": 0.4}), (SAMPLED, SAMPLES, {})],
+)
+def test_crowds_under_the_other_methods(model, data, noise, options):
+    exact = kalman(model, data, 4, common=0.8, **noise)
+    found = last_rows(model, data, 2000, n_members=4, **options)
+    assert_within_error(found, [*exact.mean[-1], *exact.var[-1], exact.log_likelihood])
+
+
+@pytest.mark.slow
+def test_smoothing_beside_a_population_and_a_hidden_noise():
+    """With k = 0 and one member, the state is a plain autoregression."""
+    data = fc.Observations.from_samples(WANDER[:5], dt=DT)
+    for common, parts in ((0.0, {}), (0.8, {"population": {}, "measure": {"mean": fc.Mean()}})):
+        noise = {"common_diffusion": common} if common else {}
+        model = linear.model(1.0, **parts, **noise).with_params(k=0.0)
+        numbers = 1 + linear.A * DT, (linear.OWN**2 + common**2) * DT, 1.0, NOISE**2
+        exact = kalman_rts(WANDER[:5, None], *np.reshape(numbers, (4, 1, 1)), [1.0], [[0.25]])
+        runs = [fc.smooth(model, data, 2000, dt=DT, seed=seed).mean for seed in range(16)]
+        assert_within_error(runs, exact.smooth_mean[:, 0])
 
 
 def test_a_revealed_crowd_is_the_filter_itself():

@@ -47,6 +47,14 @@ class Population:
     def start(self, engine: "Engine") -> None:
         """Put the members' first states in their place."""
 
+    def require_lendable(self, bound: "BoundModel") -> None:
+        """Refuse to let another cloud read terms that only the particles' own rows hold."""
+        if any(bound.terms.measure[name].varies for name in bound.model.population):
+            raise ModelError(
+                "twins share one law, but here each particle has its own values of the "
+                "population's terms. For the Monte Carlo error use standard_errors"
+            )
+
     def follower(self, parts: "RunParts") -> Any:
         """What lets the pilot of the automatic steps see the terms, unless it does by itself."""
         from fastcmv._engine.population.pilot import moment_follower

@@ -17,6 +17,9 @@ class OwnCloud(Population):
         if parts.bound.model.has("common_diffusion"):
             parts.before_step.insert(0, _require_revealed)
 
+    def require_lendable(self, bound: BoundModel) -> None:
+        """The terms have probes, as those of ``measure`` do."""
+
     def follower(self, parts: RunParts) -> None:
         """The terms are among the run's own sums."""
 
@@ -35,5 +38,5 @@ def _require_revealed(run: Run) -> None:
     if hidden:
         raise NoiseHidden(
             "a gap with missing data or several steps hides part of the common noise, so each "
-            "particle needs a crowd of its own: give n_members, such as 128"
+            "particle needs a crowd of its own: give n_members, such as 128, or dt=math.inf"
         )

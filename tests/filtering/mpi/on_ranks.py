@@ -19,6 +19,7 @@ from fastcmv._mpi import storage
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._runs import checkpoint
 from tests.oracles import linear_gaussian
+from tests.population import test_kinds
 
 COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[1])
 LAST = COMM.rank == COMM.size - 1
@@ -331,6 +332,23 @@ def check_kalman():
     )
     data = fc.Observations.from_increments(np.full((2, 250), 0.01), dt=1.0)
     assert_close(*(run(model, data, 200, comm, method="kalman") for comm in (COMM, None)))
+
+
+def check_population():
+    for model in (test_kinds.ALONE, test_kinds.LEAKY, test_kinds.BANKS):
+        assert_like_one_process(model, n=700, dt=DT)
+    filters = [fc.Filter(test_kinds.BANKS, 700, dt=DT, seed=1, comm=comm) for comm in (COMM, None)]
+    for live in filters:
+        live.update(FIRST)
+    ours, alone = (live.forecast([1.0], n_paths=20) for live in filters)
+    assert_close(rows(ours), rows(alone))
+    assert_close(ours.y, alone.y)
+
+    sums = fc.Convolution(lambda r: 1 / (1 + r**2), weight=lambda other: other)
+    initial = fc.Cloud(np.random.default_rng(0).standard_t(2, N))
+    assert_like_one_process(
+        fc.Model(drift=lambda m: m.sums, initial=initial, measure={"sums": sums}), dt=np.inf
+    )
 
 
 def check_run_many():
