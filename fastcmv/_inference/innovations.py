@@ -54,7 +54,11 @@ def innovations(
     data = schedule_data(model, observations, checked, inputs)
     if model.cells is not None or checked.scheme != "euler":
         raise ValueError("innovations are for the default scheme, and for models without cells")
-    if model.has("common_diffusion") and has_substeps(data.schedule):
+    if (
+        observations.kind == "path"
+        and model.has("common_diffusion")
+        and has_substeps(data.schedule)
+    ):
         raise ValueError("with common_diffusion, innovations need one step a gap: leave out dt")
     tails = np.zeros((*data.schedule.data.shape, 2))
     plugin = functools.partial(_add_prediction, tails)

@@ -166,6 +166,16 @@ def test_a_compiled_step_gives_the_rows_of_run_filter(model):
     assert_array_equal(state.mean, fc.run_filter(model, PATH, 300, dt=DT, seed=1).mean[-1])
 
 
+def test_an_update_that_fails_after_crowds_were_drawn_changes_nothing():
+    record = {"root": fc.Quantile(0.5, of=lambda t: np.sqrt(0.25 - t))}
+    live, twin = (fc.Filter(BANKS, 300, dt=DT, seed=1, record=record) for _ in range(2))
+    for each in (live, twin):
+        each.update(increments([0.1], dt=DT))
+    with pytest.raises(fc.FilterError, match="root"):
+        live.update(increments([0.1, 0.2], [DT, 0.2, 0.3]))
+    assert_same_bits(*(each.update(increments([0.2], [DT, 2 * DT])) for each in (live, twin)))
+
+
 def test_accumulators_of_the_members_are_reset_too():
     for noise in ({}, {"common_diffusion": 0.0}):
         model = fc.Model(
