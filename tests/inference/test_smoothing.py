@@ -168,13 +168,12 @@ def test_paths_are_those_of_the_moments():
     assert repr(found) == "Smoothed(12 rows to t = 11, 1500 paths)"
 
 
-@pytest.mark.parametrize(
-    "parts",
-    [{}, {"diffusion": lambda: 0.0}, {"transition": lambda x: x}, {"after_step": lambda x: x}],
-)
-def test_a_move_without_density_points_to_lag(parts):
-    with pytest.raises(fc.ModelError, match="lag="):
-        fc.smooth(fc.Model(**LEVEL, **parts), fc.Observations.from_samples(FLOW), 100, dt=1, seed=1)
+def test_a_density_that_denies_the_transition():
+    model = fc.Model(
+        **LEVEL, transition=lambda x, z: x + z, transition_log_density=lambda x: -np.inf
+    )
+    with pytest.raises(fc.ModelError, match="transition_log_density is not finite"):
+        fc.smooth(model, fc.Observations.from_samples(FLOW), 100, seed=1)
 
 
 def test_a_history_that_cannot_fit():

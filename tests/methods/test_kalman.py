@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize
 
 import fastcmv as fc
 from tests.filtering import test_holes as holes
@@ -51,9 +52,10 @@ def test_without_noise_it_is_kalman_from_the_members_moments(n):
     assert_allclose(inflated.var[0], 1.5**2 * found.var[0])
 
 
-def test_samples():
+@pytest.mark.parametrize("qmc", [False, True])
+def test_samples(qmc):
     exact = kalman_rts(Y, F, np.eye(2) / 4, H, NOISE @ NOISE.T, np.zeros(2), np.eye(2))
-    check(LINEAR, samples(Y), exact.mean, exact.cov.diagonal(0, 1, 2), exact.loglik)
+    check(LINEAR, samples(Y), exact.mean, exact.cov.diagonal(0, 1, 2), exact.loglik, qmc=qmc)
 
 
 def test_a_path_with_common_noise_and_the_measure():
@@ -97,6 +99,17 @@ def test_holes_and_cells(name, steps):
     runs = [kalman(model, data, 8000, seed=seed, dt=holes.DT / steps) for seed in range(16)]
     found = [(run.mean[-1], run.var[-1], run.log_likelihood) for run in runs]
     assert_within_error(found, np.array(holes.exact(model, y, steps)))
+
+
+@pytest.mark.slow
+def test_fit():
+    y = np.random.default_rng(0).normal(size=(150, 2)) @ H.T
+    rest = H, NOISE @ NOISE.T, np.zeros(2), np.eye(2)
+    best = optimize.minimize_scalar(
+        lambda q: -kalman_rts(y, F, q**2 * np.eye(2), *rest).loglik, bounds=(0.1, 3)
+    )
+    found = fc.fit(LINEAR, samples(y), 500, {"q": (0.1, 3)}, method="kalman", seed=1)
+    assert found.params["q"] == pytest.approx(best.x, abs=0.03)  # half a standard error
 
 
 def test_a_weighted_initial_cloud():

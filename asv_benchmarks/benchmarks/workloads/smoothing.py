@@ -1,5 +1,7 @@
 """Whole trajectories of the volatility series, against the fastest smoother in `particles`."""
 
+import numpy as np
+
 import fastcmv as fc
 
 from . import Comparison, Job, in_particles
@@ -24,4 +26,21 @@ def comparison(n: int) -> Comparison:
     )
 
 
-COMPARISONS = [comparison(1000), comparison(10_000)]
+def wide() -> Job:
+    """Ten components with little noise, whose paths go back by regression."""
+    built = fc.Model(
+        drift=lambda x: -0.01 * x,
+        diffusion=np.full(10, 0.1),
+        sensor=lambda x: x,
+        sensor_noise=2.0,
+        initial=lambda rng, n: rng.normal(0.0, 0.7, (n, 10)),
+    )
+    data = fc.Observations.from_samples(np.random.default_rng(1).normal(0.0, 2.0, (500, 10)))
+    return lambda: fc.smooth(built, data, 10_000, dt=1, seed=1).mean
+
+
+COMPARISONS = [
+    comparison(1000),
+    comparison(10_000),
+    Comparison("smoothing by regression, d = 10", wide, {}, tolerance=0, items=10_000 * 500),
+]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fastcmv._compiler.frame import Slot
 from fastcmv._engine import euler
 from fastcmv._engine.cells import CellGroups
 from fastcmv._engine.methods.analysis import Analysis, analyse
@@ -36,6 +37,7 @@ class _Kalman(Struct):
     prepare_update: Callable[[Run], None] | None
 
     finish_residuals: Callable[[Run], None] | None  # after the move
+    inflation_at: int  # in the run's memory, if a smoother has made room for it there; else -1
     roots: Floats3  # on a path: the Cholesky factor of each block's precision
 
 
@@ -68,6 +70,7 @@ def add_kalman(parts: RunParts) -> None:
     analysis.rows = bound.channels
     kalman = _Kalman(
         analysis=analysis,
+        inflation_at=bound.remembered.get("inflation", Slot("memory", (), -1)).offset,
         sweep=parts.sweep,
         prepare_update=parts.prepare_update,
     )
@@ -109,6 +112,8 @@ def _sweep(kalman: _Kalman, run: Run) -> None:
         kalman.finish_residuals(run)
     analyse(kalman.analysis)
     _add_likelihood(run, kalman.analysis.log_likelihood)
+    if kalman.inflation_at >= 0:
+        run.memory[kalman.inflation_at] = kalman.analysis.inflation
     run.moves = False
     run.ends_row = ends_row
     run.stale = True

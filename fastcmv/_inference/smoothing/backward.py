@@ -2,7 +2,10 @@
 
 The method is that of Bunch and Godsill (2013). A proposal is any particle of the earlier cloud,
 each as likely, and its weight enters the ratio. So a step costs O(1) a path, with no table to
-search and no bound on the density.
+search and no bound on the density. Where a step has no density, a path keeps its true ancestor.
+
+A density that is narrow beside the spacing of the particles accepts few proposals, and the paths
+then merge. So the pass counts their lineages, and stops where too few would be left.
 """
 
 import math
@@ -12,30 +15,33 @@ import numpy as np
 
 from fastcmv._compiler.loops import tile_loop
 from fastcmv._engine.engine import Engine
-from fastcmv._engine.run import RESAMPLED, Run
+from fastcmv._engine.run import JITTERED, RESAMPLED, Run
 from fastcmv._engine.step import begin_move, was_resampled
-from fastcmv._inference.smoothing.forward import WholeHistory
+from fastcmv._inference.smoothing.forward import WholeHistory, has_own_starts
 from fastcmv._inference.smoothing.history import Indices, Indices2, finish_moments, take, take_rows
 from fastcmv._inference.smoothing.move_density import Move, add_log_density
 from fastcmv._kernels.maths.exponential import exp_weight
 from fastcmv._kernels.random import random_words, unit_interval
 from fastcmv._kernels.rows import copy, fill
-from fastcmv._kernels.seeds import generator
 from fastcmv._measure.particles import Worker, select_tile
-from fastcmv._numba.arrays import Floats, Floats1, aligned_zeros
+from fastcmv._numba.arrays import Floats, Floats1, Floats2, aligned_zeros
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
 
-# Of its random numbers: apart from all of the filter's purposes, and from all of its blocks.
-_PURPOSE = 64
-_BLOCK = 2**62
+_PURPOSE = 64  # of its random numbers: apart from all of the filter's
+# The paths are drained below so many times √N lineages, or this part of N if that is less. Higher
+# values hand over to regression sooner, which has less noise but may have a bias.
+_LINEAGES_PER_ROOT = 20.0
+_LINEAGES_PER_PARTICLE = 0.25
+_COUNTED = 2048  # paths, whose meetings tell the number of lineages
 
 
 class _Chains(Struct):
     """One thread's memory, for a tile of Metropolis chains."""
 
-    move: Move
+    states: Floats2
+    move: Move  # unset if the model has no density
     indices: Indices2  # the proposals, and a line for their parents
     current: Floats1  # the log-densities of the parents held
     uniforms: Floats1
@@ -48,30 +54,40 @@ class BackwardPass(Struct):
 
     run: Run
     history: WholeHistory
-    add_log_density: Callable[[Move, Run, Worker], None]
+    add_log_density: Callable[[Move, Run, Worker], None] | None
     chains: list[_Chains]
     chosen: Indices2  # one line: each path's place in the cloud that the current row leaves
+    held: Indices2  # one line: its place among the states of the row that was last written
+    visits: Indices2  # one line of zeros, to count in
     row: int
+    least_lineages: float
+    drained: bool  # ``chosen`` is not to be used
 
-    def __init__(self, engine: Engine, history: WholeHistory) -> None:
+    def __init__(self, engine: Engine, history: WholeHistory, rng: np.random.Generator) -> None:
         run = engine.run
         n = engine.particles.n
         size = engine.particles.tile_size
-        density = engine.bound.number("transition_log_density")
-        loop = tile_loop((density,) if density else (), size)
-        super().__init__(run=run, history=history, add_log_density=add_log_density)
+        super().__init__(run=run, history=history)
+        self.held, self.visits = np.zeros((2, 1, n), np.int32)
+        self.least_lineages = min(_LINEAGES_PER_ROOT * math.sqrt(n), _LINEAGES_PER_PARTICLE * n)
         self.row = len(run.data)
         run.memory[:] = 0.0  # the gaps to be retraced start with nothing owed
         self.chains = [
             _Chains(
-                move=Move(engine, loop),
+                states=aligned_zeros(engine.particles.components, size),
                 indices=np.zeros((2, size), np.int32),
                 current=aligned_zeros(size),
                 uniforms=aligned_zeros(size),
             )
             for _ in engine.particles.workers
         ]
-        rng = generator(engine.scope.key, _BLOCK)
+        if history.has_density:
+            density = engine.bound.number("transition_log_density")
+            loop = tile_loop((density,) if density else (), size)
+            self.add_log_density = add_log_density
+            for chains in self.chains:
+                chains.move = Move(engine, loop)
+                chains.states = chains.move.new
         if run.table[RESAMPLED, -1]:
             chosen = rng.integers(n, size=n)
         else:
@@ -85,12 +101,12 @@ class BackwardPass(Struct):
 
 
 @kernel
-def retreat(backward: BackwardPass, rows: int) -> int:
-    """Go back by at most so many rows, and return the number that are left."""
+def retreat(backward: BackwardPass, rows: int) -> None:
+    """Go back by so many rows, or until the paths are ``drained``."""
     history = backward.history
     run = backward.run
     scope = run.particles.scope
-    for _ in range(min(rows, backward.row)):
+    for _ in range(rows):
         backward.row -= 1
         row = backward.row
         if row and history.is_plain[row]:  # all that the particles shared in the gap's first step
@@ -104,7 +120,30 @@ def retreat(backward: BackwardPass, rows: int) -> int:
         parallel_for(_retreat_tiles, run.particles.threads, (backward,))
         finish_moments(history, row)
         scope.step += history.gap_steps[row]
-    return backward.row
+        # Jitter is no move of the model, so a jittered particle has no true ancestor.
+        backward.drained = row > 0 and (
+            run.table[JITTERED, row - 1] != 0 or count_lineages(backward) < backward.least_lineages
+        )
+        if backward.drained:
+            break
+
+
+@kernel
+def count_lineages(backward: BackwardPass) -> float:
+    """One over the chance that two paths have chosen the same particle of the row before."""
+    row = backward.row - 1
+    visits = backward.visits[0]
+    chosen = backward.chosen[0, :_COUNTED]
+    links = backward.history.links[row]
+    resampled = was_resampled(backward.run, row)
+    meetings = 0
+    for place in chosen:
+        particle = links[place] if resampled else place
+        meetings += visits[particle]
+        visits[particle] += 1
+    for place in chosen:
+        visits[links[place] if resampled else place] = 0
+    return chosen.size * (chosen.size - 1) / 2 / meetings if meetings else math.inf
 
 
 @kernel
@@ -116,14 +155,17 @@ def _retreat_tiles(part: int, parts: int, backward: BackwardPass) -> None:
     particles = run.particles
     worker = particles.workers[part]
     chains = backward.chains[part]
-    states = chains.move.new
+    states = chains.states
     for tile in range(*chunk_range(part, parts, len(particles.x))):
         select_tile(worker, particles, tile)
         stop = worker.first + worker.lanes
         chosen = backward.chosen[0, worker.first : stop]
         if was_resampled(run, row):
             take(chosen, history.links[row], chosen)
-        take_rows(states, history.states[row], chosen)
+        held = backward.held[0, worker.first : stop]
+        for i in range(chosen.size):
+            held[i] = chosen[i]
+        take_rows(states, history.states[row, : len(states)], chosen)
         for component in range(len(states)):
             copy(history.paths[row, component, worker.first : stop], states[component])
         worker.x = states
@@ -175,12 +217,13 @@ def _score(backward: BackwardPass, chains: _Chains, worker: Worker, places: Indi
         fill(chains.move.log_density, 0.0)
     else:
         take(chains.move.log_density, history.links[row - 1].view(np.float32), places)
-    if history.starts.size:
+    if has_own_starts(backward.run, row):
         take_rows(worker.x, history.starts[row], places)
     else:
-        take_rows(worker.x, history.states[row - 1], parents)
+        take_rows(worker.x, history.states[row - 1, : len(worker.x)], parents)
     take_rows(worker.local, history.local[row], places)
-    backward.add_log_density(chains.move, backward.run, worker)
+    if backward.add_log_density:
+        backward.add_log_density(chains.move, backward.run, worker)
 
 
 @kernel

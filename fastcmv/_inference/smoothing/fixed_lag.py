@@ -2,9 +2,11 @@
 
 Tracing ancestors would cost N lag a row (Kitagawa, 1996). So they are traced only once in ``lag``
 rows, from a base row, and in between each particle remembers its ancestor in that row.
+Resampling merges those ancestors, so their effective number is counted too.
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -21,10 +23,12 @@ from fastcmv._inference.smoothing.history import (
     take_rows,
 )
 from fastcmv._kernels.memory import room_for
-from fastcmv._measure.particles import Worker, select_tile
-from fastcmv._numba.arrays import Floats3
+from fastcmv._measure.particles import Particles, Worker, select_tile
+from fastcmv._numba.arrays import Floats1, Floats3
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
+
+_COUNTED = 256  # particles, whose common ancestors tell the number of lineages
 
 
 class LagHistory(History):
@@ -36,6 +40,8 @@ class LagHistory(History):
     line: int
     base: int
     ancestor_states: Floats3  # scratch
+    lineages: Floats1  # for each row, the effective number of ancestors behind its moments
+    families: Floats1  # zeros, in which to add up the weight of each ancestor's descendants
 
     def plug_in(self, rows: int, lag: int, parts: RunParts) -> None:
         particles = parts.bound.particles
@@ -43,9 +49,11 @@ class LagHistory(History):
         d = particles.components
         kept = min(lag + 1, rows)
         with room_for(n * (kept * (d + 1.0) + d + 2), f"lag = {lag} with {n} particles"):
-            self.allocate(parts, rows, kept, weighted=True)
+            self.allocate(parts, rows, kept, d, weighted=True)
             self.parents, self.lineage = np.empty((2, kept, n), np.int32)
             self.origins = np.zeros((2, n), np.int32)
+        self.lineages = np.empty(rows)
+        self.families = np.zeros(n)
         self.base = -1
         self.ancestor_states = particles.new_scratch(d)
         parts.at_row.append(functools.partial(_at_row, self))
@@ -65,6 +73,26 @@ def _at_row(history: LagHistory, run: Run) -> None:
     for row in range(max(due, 0), (run.row if is_last else due) + 1):
         parallel_for(_sum_tiles, run.particles.threads, (history, run, row % kept))
         finish_moments(history, row)
+        history.lineages[row] = _count_lineages(history, run.particles, row % kept)
+
+
+@kernel
+def _count_lineages(history: LagHistory, particles: Particles, slot: int) -> float:
+    """One over the chance that two draws by weight have the same ancestor in a slot."""
+    origins = history.origins[history.line]
+    ancestors = history.lineage[slot]
+    counted = range(0, particles.n, max(particles.n // _COUNTED, 1))
+    total = pairs = related = 0.0
+    for i in counted:
+        weight = math.exp(particles.log_weights[i] - particles.log_total)
+        ancestor = ancestors[origins[i]]
+        pairs += weight * total
+        related += weight * history.families[ancestor]
+        total += weight
+        history.families[ancestor] += weight
+    for i in counted:
+        history.families[ancestors[origins[i]]] = 0.0
+    return 1 / (1 / particles.ess + (related / pairs if pairs else 0.0))
 
 
 @kernel

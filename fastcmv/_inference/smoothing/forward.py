@@ -11,13 +11,15 @@ import numpy as np
 from fastcmv._data.schedule import Schedule
 from fastcmv._engine.euler import known_increment
 from fastcmv._engine.parts import RunParts, steps_by_row
-from fastcmv._engine.run import Run
+from fastcmv._engine.population.choice import MEMBERS
+from fastcmv._engine.run import GUIDED, JITTERED, Run
 from fastcmv._engine.step import was_resampled
 from fastcmv._inference.smoothing.history import History, Indices2, keep, keep_ancestors
+from fastcmv._inference.smoothing.markov_state import MarkovState, keep_state
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.rows import add_scaled, assign_affine, copy
 from fastcmv._measure.particles import Worker, select_tile
-from fastcmv._numba.arrays import Floats2, Floats3, Integers1
+from fastcmv._numba.arrays import Floats1, Floats2, Floats3, Integers1
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
 
@@ -28,6 +30,8 @@ _START, _FIRST_STEP, _ROW, _AFTER_ROW = range(4)
 class WholeHistory(History):
     """Arrays are by row. A row's gap starts from the cloud that the row before leaves."""
 
+    state: MarkovState  # whose rows ``states`` has
+    has_density: bool  # the model's step has one, as far as can be told before the run
     gap_steps: Integers1
     is_plain: Integers1  # the gap's first step has the model's densities, so it can be reconsidered
     # Of the cloud that a row leaves: its parents if it was resampled, else its float32 log-weights.
@@ -37,10 +41,11 @@ class WholeHistory(History):
     latest: Floats2
     local: Floats3
     # These hold no numbers unless they are needed.
-    starts: Floats3  # where reset or jitter has changed the states
+    starts: Floats3  # where reset, jitter or Kalman's analysis has changed the states
     after_first_step: Floats3  # the states, if the gap has several steps
     increments: Floats3  # of Y, less what the later steps account for
     paths: Floats3  # the backward pass fills them
+    dampings: Floats1  # see `MarkovState`
 
     def plug_in(self, schedule: Schedule, n_paths: int, parts: RunParts) -> None:
         bound = parts.bound
@@ -49,25 +54,57 @@ class WholeHistory(History):
         rows = len(schedule.times)
         self.gap_steps = steps_by_row(schedule)
         self.is_plain = np.zeros(rows, np.int64)
-        has_substeps = parts.automatic_steps or bool(self.gap_steps[1:].max(initial=0) > 1)
+        state = self.state = MarkovState(parts)
+        is_kalman = parts.options.method == "kalman"
+        self.has_density = _has_density(parts) and not is_kalman
+        has_substeps = self.has_density and (
+            parts.automatic_steps or bool(self.gap_steps[1:].max(initial=0) > 1)
+        )
+        changes_starts = bool(bound.model.reset or parts.after_resampling)
         heights = {
-            "local": bound.terms.local_rows,
-            "starts": d * bool(bound.model.reset or parts.after_resampling),
+            "local": bound.terms.local_rows * self.has_density,
+            "starts": state.size if is_kalman else d * changes_starts,
             "after_first_step": d * has_substeps,
             "increments": bound.channels * (has_substeps and parts.update_weights is not None),
         }
-        size = rows * (n * (d + 0.5 + sum(heights.values())) + n_paths * d)
+        size = rows * (n * (state.size + 0.5 + sum(heights.values())) + n_paths * d)
         with room_for(size, f"without lag=, the history of {n} particles over {rows} rows"):
-            self.allocate(parts, rows, rows, weighted=False)
+            self.allocate(parts, rows, rows, state.size, weighted=False)
             for name, height in heights.items():
                 setattr(self, name, np.empty((rows, height, n)))
             self.links = np.empty((rows, n), np.int32)
             self.paths = np.empty((rows, d, n_paths))
+        self.dampings = np.ones(rows)
         self.values = np.zeros((rows, bound.n_measured))
         self.latest = np.zeros((rows, bound.channels))
         parts.before_step.append(functools.partial(_before_step, self))
         parts.at_row.append(functools.partial(_at_row, self))
         parts.after_step.append(functools.partial(_after_step, self))
+        if is_kalman:
+            state.follow_parents(parts)
+
+
+def _has_density(parts: RunParts) -> bool:
+    model = parts.bound.model
+    if model.has("after_step") or model.cells is not None or parts.options.scheme != "euler":
+        return False
+    if MEMBERS in parts.bound.attached:  # a parent comes with a whole crowd
+        return False
+    if model.has("transition"):
+        return model.has("transition_log_density")
+    diffusion = model.parts.get("diffusion", np.zeros(()))
+    if not isinstance(diffusion, np.ndarray) or model.has("common_diffusion"):
+        return True
+    is_matrix = diffusion.ndim == 2
+    return bool(
+        np.linalg.matrix_rank(diffusion) == len(diffusion) if is_matrix else diffusion.all()
+    )
+
+
+@inlined
+def has_own_starts(run: Run, row: int) -> bool:
+    """Whether reset or jitter has changed the states from which a row's gap starts."""
+    return run.accumulators.size > 0 or (row > 0 and run.table[JITTERED, row - 1] != 0)
 
 
 @kernel
@@ -78,7 +115,7 @@ def _before_step(history: WholeHistory, run: Run) -> None:
         ].sum()
         copy(history.values[run.row], run.particles.scope.values)
         copy(history.latest[run.row], run.particles.scope.latest)
-        if history.starts.size or history.local.size:
+        if has_own_starts(run, run.row) or history.local.size:
             _keep_cloud(history, run, run.row, np.int64(_START))
 
 
@@ -90,8 +127,12 @@ def _at_row(history: WholeHistory, run: Run) -> None:
 @kernel
 def _after_step(history: WholeHistory, run: Run) -> None:
     if run.moves and run.opens_gap:
-        history.is_plain[run.row - run.ends_row] = run.plain_step
+        history.is_plain[run.row - run.ends_row] = run.plain_step and history.has_density
     if run.ends_row:
+        history.dampings[run.row - 1] = history.state.damping
+        # Guiding has crossed the gap again, and so outdated what was kept of its first step.
+        if run.table[GUIDED, run.row - 1] and history.gap_steps[run.row - 1] > 1:
+            history.is_plain[run.row - 1] = False
         _keep_cloud(history, run, run.row - 1, np.int64(_AFTER_ROW))
     elif run.opens_gap and not run.closes_gap:
         _keep_cloud(history, run, run.row, np.int64(_FIRST_STEP))
@@ -114,7 +155,8 @@ def _keep_tiles(
         first = worker.first
         stop = first + worker.lanes
         if moment == _START:
-            keep(history.starts[row], worker.x, worker)
+            if has_own_starts(run, row):
+                keep(history.starts[row, : len(worker.x)], worker.x, worker)
             keep(history.local[row], worker.local, worker)
         elif moment == _FIRST_STEP:
             keep(history.after_first_step[row], worker.x, worker)
@@ -124,7 +166,9 @@ def _keep_tiles(
                     kept, known_increment(run.path, channel), -1.0, run.path.carry[tile, channel]
                 )
         elif moment == _ROW:
-            keep(history.states[row], worker.x, worker)
+            keep_state(history.states[row], history.state, worker)
+            if history.state.parents_row >= 0:
+                keep(history.starts[row], worker.attached[history.state.parents_row :], worker)
             for channel in range(0 if run.path.bridges else channels):  # the whole gap's residual
                 kept = history.increments[row, channel, first:stop]
                 add_scaled(kept, 1.0, run.path.carry[tile, channel])

@@ -25,15 +25,17 @@ class History(Struct):
     sums: Sums
     moments: Floats2  # for each row, the mean and the variance of each component in turn
 
-    def allocate(self, parts: RunParts, rows: int, kept: int, *, weighted: bool) -> None:
-        """For the moments of so many ``rows``, and the clouds of the last ``kept``."""
+    def allocate(
+        self, parts: RunParts, rows: int, kept: int, height: int, *, weighted: bool
+    ) -> None:
+        """For the moments of so many ``rows``, and ``kept`` clouds of ``height`` numbers each."""
         particles = parts.bound.particles
         if particles.n >= 2**31:
             raise ValueError(f"n_particles must be below 2^31 for smoothing, not {particles.n}")
         sums = SumsBuilder(particles, weighted)
         sums.variables(None)
         self.sums = sums.finish()
-        self.states = np.empty((kept, particles.components, particles.n))
+        self.states = np.empty((kept, height, particles.n))
         self.moments = np.empty((rows, 2 * particles.components))
         parts.keeps_ancestors = True
 

@@ -8,14 +8,15 @@ import numpy as np
 
 from fastcmv._data.observations import Observations
 from fastcmv._engine.cloud import state_size
-from fastcmv._engine.engine import Engine, schedule_data
+from fastcmv._engine.engine import Engine, ScheduledData, schedule_data
 from fastcmv._engine.options import Options, whole_number
+from fastcmv._engine.parts import Plugin
 from fastcmv._engine.progress import Progress, check_progress
-from fastcmv._errors import ModelError
-from fastcmv._inference.smoothing.backward import BackwardPass, retreat
 from fastcmv._inference.smoothing.fixed_lag import LagHistory
 from fastcmv._inference.smoothing.forward import WholeHistory
 from fastcmv._inference.smoothing.history import History
+from fastcmv._inference.smoothing.lag_regression import mend_lagged_rows
+from fastcmv._inference.smoothing.trajectories import trace_paths
 from fastcmv._initial import BLOCK
 from fastcmv._kernels.memory import require_room
 from fastcmv._kernels.seeds import settle_seed
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PATHS = 100
-_SINGULAR = "the noise is singular (some direction of the state has none)"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -79,8 +79,8 @@ def smooth(
     Measure terms keep their filtered values. The other options are `run_filter`'s.
 
     Args:
-        lag: condition each row on so many later rows, in memory N lag, for any model. By default
-            whole trajectories are sampled backwards, in memory N rows, which needs a density.
+        lag: condition each row on so many later rows, in memory N lag. By default whole
+            trajectories are drawn backwards, in memory N rows.
         n_paths: how many trajectories to return; by default 100, or N if that is less. ``mean``
             and ``var`` always use N.
     """
@@ -91,7 +91,6 @@ def smooth(
         n_paths = min(n, _PATHS) if n_paths is None else whole_number(n_paths, "n_paths", 0)
         if n_paths > n:
             raise ValueError(f"n_paths must be at most n_particles, {n}, but is {n_paths}")
-        _require_density(model, checked)
     else:
         lag = whole_number(lag, "lag (a number of rows)", 0)
         if n_paths is not None:
@@ -106,16 +105,18 @@ def smooth(
     else:
         history = LagHistory()
         plugin = functools.partial(history.plug_in, rows, lag)
-    engine = Engine(model, checked, data.layout, settle_seed(seed), plugins=[plugin])
-    engine.load(data.schedule)
+    start = functools.partial(_start, model, checked, data, settle_seed(seed))
+    engine = start(plugin)
     engine.walk(progress)
     filtered = engine.checked_result(engine.snapshot(copy=True).cloud())
 
     shape = (rows, *engine.particles.shape)
     paths = None
     if isinstance(history, WholeHistory):
-        _sample_backwards(engine, history, progress)
+        trace_paths(engine, history, progress)
         paths = np.moveaxis(history.paths, 2, 0).reshape(n_paths or 0, *shape)
+    elif lag and isinstance(history, LagHistory):
+        mend_lagged_rows(history, lag, filtered, checked, start, progress)
     mean, var = (history.moments[:, i::2].reshape(shape).copy() for i in (0, 1))
     return Smoothed(filtered.times, mean, var, paths, filtered, lag)
 
@@ -132,33 +133,9 @@ def _require_room(model: Model, n: int, rows: int, lag: int | None) -> None:
         require_room(n * (cloud + kept * (d + 1.0)), f"lag = {lag} with {n} particles")
 
 
-def _sample_backwards(engine: Engine, history: WholeHistory, progress: Progress) -> None:
-    backward = BackwardPass(engine, history)
-    engine.walk(progress, functools.partial(retreat, backward))
-    if backward.mostly_singular():
-        own = "transition_log_density is not finite at most of the moves that transition made"
-        raise _no_density(own if engine.model.has("transition") else _SINGULAR)
-
-
-def _require_density(model: Model, options: Options) -> None:
-    is_hidden = options.n_members or model.has("sensor", "log_density")
-    if model.population and model.has("common_diffusion") and is_hidden:
-        raise _no_density("a particle is a whole crowd, which no other crowd can have led to")
-    if model.has("after_step"):
-        raise _no_density("after_step changes it in an unknown way")
-    if model.cells is not None or options.scheme != "euler":
-        raise _no_density('that is known only for scheme="euler" without cells')
-    if model.has("transition") and not model.has("transition_log_density"):
-        raise _no_density("transition has none. Give the model a transition_log_density")
-    diffusion = model.parts.get("diffusion", np.zeros(()))
-    if isinstance(diffusion, np.ndarray) and not model.has("transition", "common_diffusion"):
-        matrix = diffusion.ndim == 2
-        if np.linalg.matrix_rank(diffusion) < len(diffusion) if matrix else not diffusion.all():
-            raise _no_density(_SINGULAR)
-
-
-def _no_density(reason: str) -> ModelError:
-    return ModelError(
-        f"backward sampling needs the density of a move, but {reason}. "
-        "Smoothing with lag= (a number of rows) works for any model"
-    )
+def _start(
+    model: Model, options: Options, data: ScheduledData, seed: int, plugin: Plugin
+) -> Engine:
+    engine = Engine(model, options, data.layout, seed, plugins=[plugin])
+    engine.load(data.schedule)
+    return engine
