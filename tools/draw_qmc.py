@@ -21,7 +21,7 @@ def main(path: str) -> None:
         axes.loglog(seconds, errors, "o-", label=label)
     for peer, colour in (("plain", "C1"), ("C", "C2"), ("JAX", "C3")):
         try:
-            seconds = qmc.seconds_a_particle(peer) * qmc.unit_variance() / ERRORS**2
+            seconds = qmc.seconds_to_reach(ERRORS, peer)
         except (Unavailable, ImportError) as reason:
             print(f"{peer} is left out: {reason}")
             continue

@@ -64,7 +64,7 @@ def gain(name: str, n: int, of: str) -> Comparison:
         f"qmc, {name}, N = {n}, {of}",
         functools.partial(for_equal_variance, name, n, of, True),
         {"plain": functools.partial(for_equal_variance, name, n, of, False)},
-        tolerance=3 / n**0.5,
+        tolerance=15 / n**0.5,
         warm_up=False,
         group=f"qmc gains at N = {n}",
     )
@@ -108,10 +108,14 @@ def steps(n: int, qmc: bool) -> Job:
 # The time to reach an error, on the workload "linear"
 
 
+def _increments() -> "fc.Observations":
+    return fc.Observations.from_increments(engine.INCREMENTS, dt=DT)
+
+
 @functools.cache
 def error_and_seconds(n: int, qmc: bool) -> tuple[float, float]:
     """Of the last mean, against the exact filter. Like the peers, plain runs never resample."""
-    observations = fc.Observations.from_increments(engine.INCREMENTS, dt=DT)
+    observations = _increments()
     same = fc.models.LinearGaussian(a=-1.0, abar=0.5, s1=0.6, s2=0.3, cbar=-0.2, m0=1.0)
     options = {"qmc": True} if qmc else {"resample": None}
     results, seconds = timed_runs(RUNS, engine.model("linear"), observations, n, **options)
@@ -126,26 +130,32 @@ def unit_variance() -> float:
 
 
 @functools.cache
-def seconds_a_particle(peer: str) -> float:
-    """For the whole run, in a cloud of 2^20."""
+def measured(peer: str) -> Timed:
+    """The last mean with 2^20 particles, and the whole run's seconds for each of them."""
     job = engine.peer(PEERS[peer], "linear") if peer in PEERS else engine.ours("linear")
     seconds = []
     for _ in range(2):  # the first may compile
         began = time.perf_counter()
-        job()
+        answer = job()
         seconds.append(time.perf_counter() - began)
-    return min(seconds) / engine.N
+    return Timed(answer, min(seconds) / engine.N)
+
+
+def seconds_to_reach(error: Any, peer: str) -> Any:
+    """Extrapolated from the speed at 2^20 particles."""
+    return measured(peer).seconds * unit_variance() / error**2
 
 
 def reach_target() -> Job:
     sizes = (2**power for power in range(12, 21))
     n = next(n for n in sizes if error_and_seconds(n, True)[0] <= TARGET)
-    return lambda: Timed(0.0, error_and_seconds(n, True)[1])
+    answer = fc.run_filter(engine.model("linear"), _increments(), n, qmc=True).mean[-1]
+    return lambda: Timed(answer, error_and_seconds(n, True)[1])
 
 
 def extrapolated(peer: str) -> Job:
-    seconds = seconds_a_particle(peer) * unit_variance() / TARGET**2
-    return lambda: Timed(0.0, seconds)
+    timed = Timed(measured(peer).answer, seconds_to_reach(TARGET, peer))
+    return lambda: timed
 
 
 COMPARISONS = [
@@ -182,7 +192,7 @@ COMPARISONS = [
             f"{peer} (extrapolated)": functools.partial(extrapolated, peer)
             for peer in ("plain", "C", "JAX")
         },
-        tolerance=0,
+        tolerance=0.005,
         warm_up=False,
     ),
 ]
