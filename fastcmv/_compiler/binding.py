@@ -15,9 +15,9 @@ from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
 from fastcmv._compiler.function import UserFunction
 from fastcmv._compiler.names import by_name, names_class, vector_class
 from fastcmv._compiler.reading import names_read
+from fastcmv._compiler.rng.calls import example_draws
 from fastcmv._compiler.vectorize import vectorized
 from fastcmv._errors import ModelError
-from fastcmv._kernels.draws import Draws
 from fastcmv._numba.compat import global_compiler_lock
 
 Arguments = tuple[tuple[str, Argument], ...]
@@ -184,7 +184,7 @@ def _stacked(name: str, rows: list[Any]) -> Shape:
 def _python_value(argument: Argument, kind: Any, example: Example) -> Any:
     """An example of an argument, as the Python object that Numba takes for ``kind``."""
     if isinstance(argument, Generator):
-        return Draws()
+        return example_draws()
     if isinstance(argument, Bundle):
         parts = zip(kind.fields, argument.slots_of(kind.fields), kind, strict=True)
         return by_name({name: _python_value(slot, each, example) for name, slot, each in parts})
@@ -242,7 +242,9 @@ def tuple_type(fields: tuple[str, ...], kinds: Sequence[Any]) -> Any:
 def type_of(argument: Argument, form: str) -> Any:
     """The kind of an argument, with vectors in one of the `_FORMS`."""
     if isinstance(argument, Generator):
-        return Draws._numba_type_
+        from fastcmv._compiler.rng.methods import KIND  # slow to import
+
+        return KIND
     if isinstance(argument, Bundle):
         return tuple_type(argument.names, [type_of(slot, "array") for slot in argument.slots])
     if form == "other" and argument.size == 1:

@@ -162,6 +162,8 @@ class Checks:
             self.conversion(operands[0], result)
         elif all(isinstance(each.kind, _WHOLE) for each in operands):
             self._integers(operation, operands, result)
+        elif operation in _DIVISIONS and all(isinstance(each.scalar, _WHOLE) for each in operands):
+            self.divisor(operands[-1])  # of packs
 
     def _angle(self, angle: Operand) -> None:
         too_large = self._compare(self._size(self._float(angle)), ">", _LARGEST_ANGLE)
@@ -170,10 +172,12 @@ class Checks:
 
     def conversion(self, number: Operand, kind: Any) -> None:
         """A number that becomes an integer of this kind must fit it."""
-        if isinstance(kind, types.Integer) and isinstance(number.kind, types.Float | types.Integer):
-            if types.unliteral(number.kind) == kind:
+        kind = getattr(kind, "scalar", kind)
+        given = types.unliteral(number.scalar)
+        if isinstance(kind, types.Integer) and isinstance(given, types.Float | types.Integer):
+            if given == kind:
                 return
-            error = ValueError if isinstance(number.kind, types.Float) else OverflowError
+            error = ValueError if isinstance(given, types.Float) else OverflowError
             message = f"cannot convert NaN, infinity or so large a number to an integer ({kind})"
             self._raise_if(self._outside(self._float(number), kind), error, message)
 

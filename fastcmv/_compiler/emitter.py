@@ -16,13 +16,16 @@ from numba.core import cgutils
 
 from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import Argument, Bundle, Frame, Generator, Scope, Shape, Slot
-from fastcmv._compiler.inspection import builds_arrays, mark_lane_loop
+from fastcmv._compiler.inspection import builds_arrays, calls, mark_lane_loop
+from fastcmv._compiler.rng.calls import Fields, emit_batch, vectorise_draws
 from fastcmv._compiler.stand_ins import Callee
 from fastcmv._compiler.vectorize import vectorized
 from fastcmv._errors import ModelError
-from fastcmv._kernels.draws import Draws
+from fastcmv._kernels.random import Purpose
 from fastcmv._numba.compat import clear_exception_slot, emit_status_call, function_llvm, raising
-from fastcmv._numba.structs import WORD, borrow_array, emit_struct, load_field, store_field
+from fastcmv._numba.structs import WORD, borrow_array, emit_struct, load_field
+
+REFUSAL_AT = 3  # in Frame.failure
 
 _DOUBLE = ir.DoubleType()
 _UNROLLED = 64  # longer copies stay loops, or compiling would take minutes
@@ -61,6 +64,9 @@ class Emitter:
                 self._evaluate(bound, WORD(row))
             latch = builder.block
         mark_lane_loop(latch.terminator, (each.compiled for *_, each in functions))
+        if self.width == 1:
+            code = "".join(function_llvm(each.compiled) for *_, each in functions)
+            vectorise_draws(self._context, latch.terminator, calls(code))
         self._raise_postponed()
         with builder.goto_block(self._before_loop):
             builder.branch(start)
@@ -133,7 +139,7 @@ class Emitter:
     def _argument(self, argument: Argument, kind: Any) -> Any:
         builder = self._builder
         if isinstance(argument, Generator):
-            return self._generator(argument)
+            return self._generator(argument, kind)
         if isinstance(argument, Bundle):
             items = [*map(self._argument, argument.slots_of(kind.fields), kind)]
             return self._context.make_tuple(builder, kind, items)
@@ -159,22 +165,27 @@ class Emitter:
             builder.store(self._number(slot, index), builder.gep(data, [index]))
         return self._array(kind, data, slot.shape)
 
-    def _generator(self, generator: Generator) -> Any:
+    def _generator(self, generator: Generator, kind: Any) -> Any:
         """An ``rng`` at the first draw of this particle in this step."""
-        rng = emit_struct(self._builder, Draws._numba_type_)
-        first = self._builder.add(self._field("origin"), self._field("first"))
-        address = {
-            "key": self._field("key"),
-            "purpose": WORD(int(generator.purpose)),
-            "step": self._field(generator.counter),
-            "index": self._builder.add(first, self._lane),
-        }
-        if generator.normals:
-            kind = Draws._numba_type_.fields["normals"]
-            address["normals"] = self._copy(generator.normals, kind)
-        for name, value in address.items():
-            store_field(self._context, self._builder, Draws._numba_type_, rng, name, value)
-        return rng
+        builder = self._builder
+        with builder.goto_block(self._before_loop):
+            refusal = builder.gep(self._field("failure"), [WORD(REFUSAL_AT)])
+            batch = emit_batch(self._context, builder, refusal)
+            batch["purpose"] = WORD(int(generator.purpose))
+            batch["step"] = self._field(generator.counter)
+            batch["tile_start"] = self._field("first")
+            batch["lanes"] = self._field("lanes") if self._tile > 1 else WORD(1)
+            for name in ("key", "origin"):
+                batch[name] = self._field(name)
+            if generator.purpose != Purpose.SAMPLE:
+                quasi = self._field("quasi_uniforms")
+                plain = self._field("moves_members")
+                batch["quasi_uniforms"] = builder.select(plain, quasi.type(None), quasi)
+            address = builder.ptrtoint(batch.pointer, WORD)
+        rng = Fields(self._context, builder, kind, emit_struct(builder, kind))
+        rng["batch"] = address
+        rng["lane"] = self._lane
+        return rng.pointer
 
     def _evaluate(self, bound: Bound, row: Any) -> None:
         """Emit one call, and the stores of its result to the rows from ``row`` on."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from fastcmv._kernels.draws.batch import Batch
 from fastcmv._numba.arrays import Floats1, Floats2, Integers1
 from fastcmv._numba.structs import Struct
 
@@ -41,7 +42,10 @@ class Frame(Struct):
     z: Floats2
     previous: Floats2
     point: Floats1  # what a caller's own loop varies, such as a cell or another particle
-    failure: Integers1  # the loop and the function that failed, and a length that was wrong
+    # The loop and the function that failed, a length that was wrong, and a `Batch.refusal`.
+    failure: Integers1
+    quasi_uniforms: Callable[[Batch], None] | None  # with qmc: see `Batch`
+    moves_members: bool  # of a population, whose noise is never quasi-random
 
 
 TileLoop = Callable[[Frame, Floats2], None]
@@ -104,7 +108,6 @@ class Generator(NamedTuple):
     purpose: int
     counter: str = "step"
     varies: bool = True
-    normals: Slot | None = None  # with qmc, those that its first draws are made of
 
 
 Argument = Slot | Bundle | Generator

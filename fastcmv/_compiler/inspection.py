@@ -10,8 +10,10 @@ from fastcmv._numba.lowering import interleave_loop
 
 _LANES = "fastcmv.lanes"
 _CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
-# Instructions, and the calls that Numba makes only to count references or to raise.
-_HARMLESS = re.compile(r"llvm\.|sqrt$|NRT_(?:in|de)cref|numba_(?:unpickle|do_raise)")
+# Instructions, draws, and the calls that Numba makes only to count references or to raise.
+_HARMLESS = re.compile(
+    r"llvm\.|sqrt$|fastcmv\.draw\.|NRT_(?:in|de)cref|numba_(?:unpickle|do_raise)"
+)
 # These look like instructions, but become calls of libm.
 _LIBM = re.compile(r"llvm\.(sin|cos|tan|exp2?|log(?:2|10)?|pow)\.")
 

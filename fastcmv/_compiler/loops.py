@@ -16,16 +16,17 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastcmv._compiler.binding import Bound, raised_by
-from fastcmv._compiler.emitter import Emitter
-from fastcmv._compiler.frame import Frame, Slot, TileLoop
+from fastcmv._compiler.emitter import REFUSAL_AT, Emitter
+from fastcmv._compiler.frame import Frame, Generator, Scope, Slot, TileLoop
 from fastcmv._compiler.hoisting import HoistingEmitter, split
 from fastcmv._compiler.inspection import is_straight
+from fastcmv._compiler.rng.calls import DrawError
 from fastcmv._errors import ModelError
 from fastcmv._numba.compat import function_llvm, global_compiler_lock
 from fastcmv._numba.jit import OPTIONS
 
 LOOP_TYPES = (Frame._numba_type_, types.Array(types.float64, 2, "C"))
-FAILURE_WORDS = 3  # the length of Frame.failure
+FAILURE_WORDS = REFUSAL_AT + 2  # the length of Frame.failure
 
 _LOOPS: dict[int, Sequence[Bound]] = {}  # each loop's functions, by its number
 _numbers = itertools.count(1)
@@ -38,8 +39,9 @@ def emitter_for(bound: Bound, padded: bool = True) -> type[Emitter]:
     parts = split(bound)
     one_at_a_time = HoistingEmitter if parts else Emitter
     slots = [each for _, each in bound.arguments if isinstance(each, Slot)]
-    of_a_vector = any(slot.varies and slot.shape for slot in slots)
-    if not (padded and of_a_vector) or (parts and is_straight(function_llvm(parts.body))):
+    draws = any(isinstance(each, Generator) for _, each in bound.arguments)
+    has_vectors = draws or any(slot.varies and slot.shape for slot in slots)
+    if not (padded and has_vectors) or (parts and is_straight(function_llvm(parts.body))):
         return one_at_a_time
     from fastcmv._compiler.packs.functions import PackEmitter, on_packs  # slow to import
 
@@ -88,19 +90,30 @@ def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
     return dispatcher
 
 
+def _when(name: str, scope: Scope) -> str:
+    if name == "sample" or scope.start == scope.now:
+        return f"at t = {scope.now:.9g}"
+    return f"in the step from t = {scope.start:.9g} to {scope.now:.9g}"
+
+
 @contextlib.contextmanager
 def naming_the_function(frames: Sequence[Frame]) -> Iterator[None]:
     """Turn an exception from a loop into a ModelError that says whose it was."""
     try:
         yield
     except Exception as error:
-        failed = [frame.failure.tolist() for frame in frames if frame.failure[0]]
+        failed = [(frame.failure.copy(), frame) for frame in frames if frame.failure[0]]
         if not failed:
             raise
         for frame in frames:
             frame.failure[0] = 0
-        number, position, length = failed[0]
+        failure, frame = failed[0]
+        number, position, length = failure[:REFUSAL_AT].tolist()
         bound = _LOOPS[number][position]
+        if isinstance(error, DrawError):
+            name = bound.function.name
+            cause = DrawError.explain(failure[REFUSAL_AT:])
+            raise ModelError(f"{name} failed {_when(name, frame.scope)}: {cause}") from error
         if length >= 0:
             raise ModelError(f"{error} from {bound.shape} to a length of {length}") from None
         raise raised_by(bound.function.name, error) from error

@@ -79,7 +79,6 @@ class BoundModel:
         self.population = population
         self.kind = data.kind
         self.has_holes = data.has_holes
-        self._generators = dict(_GENERATORS)
         self.attached: dict[str, Slot] = {}
         self.remembered: dict[str, Slot] = {}
         self.inputs = Bundle.packed("inputs", data.inputs)
@@ -107,18 +106,6 @@ class BoundModel:
         """Room in `Run.memory` for a value that a plugin keeps from one row to the next."""
         self.remembered[name] = Slot("memory", shape, size_of(self.remembered))
         return self.remembered[name]
-
-    def reserve_normals(self, name: str, *, qmc: bool) -> int:
-        """The rows of ``z`` that a move's function reads. Call this before it is compiled.
-
-        With ``qmc`` its ``rng`` has some too: one for each component, and one to spare.
-        """
-        d = self.particles.components
-        rows = d * self.model.names(name, "z")
-        if not (qmc and self.model.names(name, "rng")):
-            return rows
-        self._generators[name] = _GENERATORS[name]._replace(normals=Slot("z", (d + 1,), rows))
-        return rows + d + 1
 
     def _place_params(self, varying: Collection[str]) -> Bundle:
         shapes = {name: np.shape(value) for name, value in self.model.params.items()}
@@ -211,7 +198,7 @@ class BoundModel:
         if self.model.cells is not None:
             arguments["u"] = Slot("point", self.model.cells.points.shape[1:])
         if name in _GENERATORS:
-            arguments["rng"] = self._generators[name]
+            arguments["rng"] = _GENERATORS[name]
         if name in _AT_SAMPLE_TIME and self.kind == "samples":
             arguments |= {"t": Slot("now"), "c": self.data_in_scope(self.observed)["c"]}
         return arguments

@@ -115,19 +115,17 @@ def _motion(parts: RunParts) -> Motion:
     diffusion = bound.diffusion()
     is_matrix = diffusion is not None and len(diffusion.shape) == 2
     sources = diffusion.size // d if diffusion is not None and is_matrix else d
-    transition_normals = bound.reserve_normals("transition", qmc=parts.options.qmc)
-    after_step_normals = bound.reserve_normals("after_step", qmc=parts.options.qmc)
     motion = Motion(
         drift=parts.coefficient(bound.like_state("drift"), d),
         diffusion=parts.coefficient(diffusion, d, sources),
         transition=parts.coefficient(bound.like_state("transition"), d, by_particle=True),
-        transition_normals=transition_normals,
+        transition_normals=d * model.names("transition", "z"),
         after_step=parts.loop(bound.like_state("after_step")),
-        after_step_normals=after_step_normals,
+        after_step_normals=d * model.names("after_step", "z"),
         normals=parts.normals,
     )
     motion.diffusion.diagonal = not is_matrix
-    parts.noise_sources = max(sources, transition_normals)
+    parts.noise_sources = sources
     parts.move = euler.transition_move if model.has("transition") else euler.euler_move
     if model.names("after_step", "previous"):
         parts.before_move.append(euler.keep_previous)
@@ -247,3 +245,4 @@ def _allocate(parts: RunParts, motion: Motion) -> None:
     )
     for worker in particles.workers if parts.quasi_normals else ():
         worker.quasi_normals = parts.quasi_normals
+        worker.quasi_uniforms = parts.quasi_uniforms

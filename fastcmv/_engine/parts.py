@@ -47,6 +47,7 @@ class RunParts:
     move: TileTask = field(init=False)
     sweep: Task = step.sweep
     quasi_normals: Callable[..., None] | None = None  # as in `Worker`
+    quasi_uniforms: Callable[..., None] | None = None  # as in `Frame`
     ordering: "Ordering | None" = None  # with qmc
 
     # How the steps are fitted to the drift: see `stepping`.

@@ -30,7 +30,7 @@ class Motion(Struct):
     drift: Coefficient
     diffusion: Coefficient
     transition: Coefficient
-    transition_normals: int  # how many it reads as z, and with qmc through its rng
+    transition_normals: int  # how many it reads as z
     after_step: TileLoop | None
     after_step_normals: int
     normals: Normals

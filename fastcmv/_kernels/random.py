@@ -49,12 +49,14 @@ class Purpose(enum.IntEnum):
 
 @inlined
 def philox(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any) -> tuple[Any, Any]:
-    """Philox4x32-10 of the counter c and the key k.
+    """Philox4x32-7 of the counter c and the key k.
+
+    Its authors found that 7 rounds pass every test of BigCrush.
 
     Each 32-bit word is the low half of a uint64, whose high half is ignored. The four words of the
     result are packed in two.
     """
-    for _ in range(10):
+    for _ in range(7):
         p0 = (c0 & LOW32) * U64(0xD2511F53)
         p1 = (c2 & LOW32) * U64(0xCD9E8D57)
         c0 = (p1 >> U64(32)) ^ c1 ^ k0

@@ -10,7 +10,7 @@ A kernel whose arguments begin with ``part, parts`` does one thread's blocks of 
 
 import numpy as np
 
-from fastcmv._kernels.draws import binomial, new_draws
+from fastcmv._kernels.draws.counts import one_binomial
 from fastcmv._kernels.random import Purpose, random_words, unit_interval
 from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.intrinsics import where
@@ -218,16 +218,13 @@ def _by_draws(
             left_from[b] = total
             undecided -= sure[b]
 
-    rng = new_draws()
-    rng.key = key
-    rng.purpose = Purpose.RESAMPLE.value
-    rng.step = step
-    rng.count = 1  # draw 0 is that of `_uniform`
     draws = np.zeros(blocks)
     before = np.zeros(blocks)
     children = 0.0
     for b in range(blocks):
-        draws[b] = binomial(rng, undecided, left[b] / left_from[b]) if left[b] else 0
+        if left[b]:
+            chance = left[b] / left_from[b]
+            draws[b] = one_binomial(key, Purpose.RESAMPLE.value, step, b, undecided, chance)
         undecided -= draws[b]
         before[b] = children
         children += sure[b] + draws[b]

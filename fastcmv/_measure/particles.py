@@ -29,7 +29,6 @@ class Worker(Frame):
     weights: Floats1
     temporary: Floats1  # a row that holds nothing from one call to the next
     work: Floats1  # for the bits that normals are made from
-    moves_members: bool  # of a population, whose noise is never quasi-random
     # With qmc, what stands in for `draw_normals`: of a row, the worker, purpose, step and draw.
     quasi_normals: Callable[[Floats1, "Worker", int, int, int], None] | None
 

@@ -1,6 +1,7 @@
 """Operations that the kernels need and Numba does not offer, written as LLVM instructions."""
 
 import functools
+import math
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -143,6 +144,18 @@ def stack_floats(_: Any, size: Any) -> Any:
         return cgutils.alloca_once(builder, real, size.literal_value)
 
     return types.CPointer(types.float64)(size), generate
+
+
+def stack_array(*shape: int) -> Any:
+    """An intrinsic that gives an array of floats, alive until the calling function returns."""
+    kind = types.Array(types.float64, len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = cgutils.alloca_once(builder, context.get_value_type(kind.dtype), math.prod(shape))
+        data.align = 8 * _LINE_WORDS
+        return borrow_array(context, builder, kind, data, [*map(WORD, shape)])
+
+    return intrinsic(lambda _: (kind(), generate))
 
 
 def struct_view(struct_class: Any) -> Any:

@@ -24,6 +24,14 @@ def interleave_loop(back_branch: Any, count: int, *labels: str) -> None:
     back_branch.set_metadata("llvm.loop", loop)
 
 
+def set_loop_width(back_branch: Any, lanes: int) -> None:
+    """After `interleave_loop`: have the loop take one vector of so many lanes a turn instead."""
+    loop = back_branch.metadata["llvm.loop"]
+    hints = [["llvm.loop.interleave.count", 1], ["llvm.loop.vectorize.width", lanes]]
+    nodes = [back_branch.module.add_metadata([name, ir.IntType(32)(n)]) for name, n in hints]
+    loop.operands = (*loop.operands[:-1], *nodes)
+
+
 class WideLower(Lower):
     """Turns Numba's representation of a function into LLVM's, for the CPU's widest vectors."""
 

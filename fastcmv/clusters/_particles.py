@@ -13,9 +13,8 @@ import numpy as np
 from fastcmv._engine.options import Options
 from fastcmv._engine.progress import Progress, check_progress, in_slices
 from fastcmv._errors import DegeneracyWarning
-from fastcmv._kernels.draws import new_draws, uniform
 from fastcmv._kernels.memory import room_for
-from fastcmv._kernels.random import Purpose
+from fastcmv._kernels.random import Purpose, random_words, unit_interval
 from fastcmv._kernels.resampling import METHODS, find_ancestors
 from fastcmv._kernels.seeds import Stream, settle_seed, stream_key
 from fastcmv._model import Model
@@ -45,14 +44,9 @@ class ParticleDetection(Memberships):
 @kernel
 def _draw_labels(labels: Any, event: int, chances: Floats, key: int) -> None:
     """Write column ``event`` of ``labels``: 1 with each particle's chance, and else 0."""
-    rng = new_draws()
-    rng.key = key
-    rng.purpose = Purpose.MOVE.value
-    rng.step = event
     for i in range(chances.size):
-        rng.index = i
-        rng.count = 0
-        labels[i, event] = uniform(rng, 0.0, 1.0) < chances[i]
+        word = random_words(key, Purpose.MOVE.value, event, i, 0)[0]
+        labels[i, event] = unit_interval(word) < chances[i]
 
 
 class _Labellings:

@@ -21,8 +21,9 @@ from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import gap_length, noise_factor
 from fastcmv._engine.progress import Progress
 from fastcmv._engine.run import Path, Run
-from fastcmv._kernels.draws import new_draws, normal
 from fastcmv._kernels.moments import centred_product
+from fastcmv._kernels.qmc.lattice import normal_quantile, open_unit_interval
+from fastcmv._kernels.random import random_words
 from fastcmv._kernels.rows import add_product, add_scaled, copy_rows, fill
 from fastcmv._kernels.weights import exponentiate
 from fastcmv._measure.moments import Mean
@@ -160,9 +161,6 @@ def _choose_dz(tangents: _Tangents, run: Run) -> None:
     path = run.path
     sd = math.sqrt(gap_length(run) / 12)
     blocks, height, width = path.gain.shape
-    rng = new_draws()
-    rng.key = tangents.dz_key
-    rng.step = run.row
     for twin in range(tangents.n_twins):
         dz = tangents.twin_dz[twin]
         for channel in range(dz.size):
@@ -170,7 +168,8 @@ def _choose_dz(tangents: _Tangents, run: Run) -> None:
             dz[channel] = path.increment[channel] / 2 if math.isnan(known) else known
         for source in range(blocks * width if twin else 0):
             block, j = divmod(source, width)
-            z = normal(rng, 0.0, sd)
+            word = random_words(tangents.dz_key, 0, run.row, twin, source)[0]
+            z = sd * normal_quantile(open_unit_interval(word))
             for i in range(height):
                 dz[block * height + i] += noise_factor(path, block)[i, j] * z
 

@@ -1,9 +1,7 @@
-import numba
 import numpy as np
 import pytest
 from scipy import stats
 
-from fastcmv._kernels.draws import new_draws
 from fastcmv._kernels.random import fill_normals, philox
 from fastcmv._kernels.seeds import Stream, settle_seed, stream_key
 
@@ -18,12 +16,12 @@ def normals(n=N, seed=1, purpose=0, step=0, first=0, draw=0, stream=Stream.FILTE
 
 @pytest.mark.parametrize(
     ("counter_and_key", "expected"),
-    [  # Random123's known-answer vectors for philox4x32-10
-        ([0] * 6, (0x6627E8D5_E169C58D, 0xBC57AC4C_9B00DBD8)),
-        ([0xFFFFFFFF] * 6, (0x408F276D_41C83B0E, 0xA20BC7C6_6D5451FD)),
+    [  # Random123's known-answer vectors for philox4x32-7
+        ([0] * 6, (0x5F6FB709_0D893F64, 0x4F121F81_4F730A48)),
+        ([0xFFFFFFFF] * 6, (0x5207DDC2_45165E59, 0x4D8EE751_8C52F662)),
         (
             [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344, 0xA4093822, 0x299F31D0],
-            (0xD16CFE09_94FDCCEB, 0x5001E420_24126EA1),
+            (0x4DFCCABA_190A87F0, 0xC47362BA_B6B5242A),
         ),
     ],
 )
@@ -70,66 +68,6 @@ def test_normals_are_independent_at_every_shift(other):
 
 def test_a_normal_depends_on_its_index_alone():
     np.testing.assert_array_equal(normals(64, first=1024), normals(4096)[1024:1088])
-
-
-@numba.njit
-def draw(which, a, b):
-    out = np.empty(100_000)
-    for i in range(out.size):
-        rng = new_draws()
-        rng.key, rng.index = 12345, i
-        rng.random()
-        if which == 0:
-            out[i] = rng.uniform(a, b)
-        elif which == 1:
-            out[i] = rng.normal(a, scale=b)
-        elif which == 2:
-            out[i] = rng.exponential(a)
-        elif which == 3:
-            out[i] = rng.gamma(a, b)
-        elif which == 4:
-            out[i] = rng.poisson(a)
-        else:
-            out[i] = rng.binomial(a, b)
-    return out
-
-
-@pytest.mark.parametrize(
-    ("which", "a", "b", "law"),
-    [
-        (0, -1, 3, stats.uniform(-1, 4)),
-        (1, 2, 3, stats.norm(2, 3)),
-        (2, 3, 0, stats.expon(scale=3)),
-        *[(3, shape, 2, stats.gamma(shape, scale=2)) for shape in (0.2, 1, 4.5, 1e6)],
-        *[(4, mean, 0, stats.poisson(mean)) for mean in (0.3, 9.9, 10, 57.3, 1e9)],
-        *[
-            (5, n, p, stats.binom(n, p))
-            for n, p in [(1, 0.3), (19, 0.5), (20, 0.5), (300, 0.9), (10**10, 0.2), (10**9, 3e-9)]
-        ],
-    ],
-)
-def test_draws_follow_their_laws(which, a, b, law):
-    sample = draw(which, float(a), float(b))
-    edges = np.unique(law.ppf([1e-3, *np.linspace(0.02, 0.98, 49), 0.999]))
-    edges = edges[law.sf(edges) > 0]
-    counts = np.bincount(np.searchsorted(edges, sample), minlength=edges.size + 1)
-    expected = sample.size * np.diff([0, *law.cdf(edges), 1])
-    assert stats.chisquare(counts, expected).pvalue > 1e-4
-
-
-@pytest.mark.parametrize(
-    ("which", "a", "b", "value"), [(3, 0, 1, 0), (4, 0, 0, 0), (5, 7, 0, 0), (5, 7, 1, 7)]
-)
-def test_degenerate_laws(which, a, b, value):
-    assert np.all(draw(which, float(a), float(b)) == value)
-
-
-@pytest.mark.parametrize(
-    ("which", "a", "b"), [(3, -1, 1), (4, np.nan, 0), (4, np.inf, 0), (5, 2.5, 0.5), (5, 3, 1.1)]
-)
-def test_impossible_parameters_raise(which, a, b):
-    with pytest.raises(ValueError, match="needs"):
-        draw(which, float(a), float(b))
 
 
 @pytest.mark.parametrize("seed", [-1, 1.5, "one"])

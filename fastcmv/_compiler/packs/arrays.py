@@ -11,7 +11,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload_method
 
-from fastcmv._compiler.packs.kinds import FLAGS, FLOATS, WIDTH, PackArray, allocate, repeated
+from fastcmv._compiler.packs.kinds import (
+    FLAGS,
+    FLOATS,
+    WHOLES,
+    WIDTH,
+    Pack,
+    PackArray,
+    allocate,
+    is_whole,
+    repeated,
+)
 from fastcmv._compiler.packs.lifting import lifted, pack_jit, with_packs
 from fastcmv._compiler.stand_ins import REAL, forward
 from fastcmv._numba.compat import cpu_features, value_of
@@ -25,21 +35,29 @@ _unchecked = functools.partial(pack_jit, boundscheck=False, fastmath=OPTIONS["fa
 _root = lifted(math.sqrt)
 
 
-@intrinsic
-def _empty(_: Any, shape: Any) -> Any:
-    lengths = list(shape) if isinstance(shape, types.BaseTuple) else [shape]
-    if not (lengths and all(isinstance(length, types.Integer) for length in lengths)):
-        return None
-    kind = PackArray(FLOATS, len(lengths))
+@functools.cache
+def empty_of(item: Pack) -> Any:
+    """``np.empty(shape)``, for packs of this kind."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        given = cgutils.unpack_tuple(builder, *arguments) if lengths != [shape] else arguments
-        words = [
-            context.cast(builder, *each, types.int64) for each in zip(given, lengths, strict=True)
-        ]
-        return value_of(allocate(context, builder, kind, words))
+    @intrinsic
+    def empty(_: Any, shape: Any) -> Any:
+        lengths = list(shape) if isinstance(shape, types.BaseTuple) else [shape]
+        if not (lengths and all(isinstance(length, types.Integer) for length in lengths)):
+            return None
+        kind = PackArray(item, len(lengths))
 
-    return kind(shape), generate
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            given = cgutils.unpack_tuple(builder, *arguments) if lengths != [shape] else arguments
+            pairs = zip(given, lengths, strict=True)
+            words = [context.cast(builder, *each, types.int64) for each in pairs]
+            return value_of(allocate(context, builder, kind, words))
+
+        return kind(shape), generate
+
+    return empty
+
+
+_empty = empty_of(FLOATS)
 
 
 def _flattened(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
@@ -52,16 +70,20 @@ def _flattened(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
 def _nested_shape(kind: Any) -> Any:
     """The shape of nested tuples of numbers and packs, or None if they are anything else."""
     if not isinstance(kind, types.BaseTuple):
-        return () if isinstance(kind, REAL) or kind == FLOATS else None
+        return () if isinstance(kind, REAL) or kind in (FLOATS, WHOLES) else None
     rows = set(map(_nested_shape, kind))
     return (len(kind), *rows.pop()) if len(rows) == 1 and None not in rows else None
+
+
+def _are_whole(kind: Any) -> bool:
+    return all(map(_are_whole, kind)) if isinstance(kind, types.BaseTuple) else is_whole(kind)
 
 
 @intrinsic
 def _array(_: Any, items: Any) -> Any:
     if not (shape := _nested_shape(items)):
         return None
-    kind = PackArray(FLOATS, len(shape))
+    kind = PackArray(WHOLES if _are_whole(items) else FLOATS, len(shape))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = allocate(context, builder, kind, [*map(WORD, shape)])

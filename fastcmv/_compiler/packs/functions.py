@@ -20,6 +20,7 @@ from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
 from fastcmv._compiler.packs.arrays import ARRAY_FUNCTIONS, summed_over_channels
 from fastcmv._compiler.packs.kinds import FLOATS, VECTOR, WIDTH, PackArray, view_of
 from fastcmv._compiler.packs.lifting import lifted, pack_jit
+from fastcmv._compiler.rng.calls import PackDraws
 from fastcmv._compiler.stand_ins import is_special, real, swapped
 from fastcmv._compiler.vectorize import by_position
 from fastcmv._numba.compat import value_of
@@ -49,10 +50,10 @@ def _for_packs(value: Any) -> Any:
         return summed_over_channels(value)
     if value in _OF_NUMBERS:
         return lifted(real if value is float else value, False)
-    if value is pow:  # for single particles it is libm's, so it stays off packs
-        return swapped(value)
     elementwise = isinstance(value, np.ufunc) and not value.signature
-    elementwise |= value in (abs, np.where, np.clip) or getattr(value, "__module__", "") == "math"
+    elementwise |= (
+        value in (abs, pow, np.where, np.clip) or getattr(value, "__module__", "") == "math"
+    )
     return lifted(swapped(value)) if elementwise else value
 
 
@@ -70,7 +71,7 @@ def _jit(function: Any) -> Any:
 
 def _pack_type(argument: Argument) -> Any:
     if isinstance(argument, Generator):
-        raise TypeError("each particle draws for itself")
+        return PackDraws._numba_type_
     if isinstance(argument, Bundle):
         return tuple_type(argument.names, [*map(_pack_type, argument.slots)])
     if not argument.varies:
@@ -112,7 +113,7 @@ class PackEmitter(Emitter):
         arguments = (each for *_, bound in functions for _, each in bound.arguments)
         slots = (slot for each in arguments for slot in getattr(each, "slots", [each]))
         for slot in dict.fromkeys(slots):
-            if slot.varies:
+            if isinstance(slot, Slot) and slot.varies:
                 self._fill_last_pack(slot)
                 self._before_loop = self._builder.block
         super().loop(number, functions)

@@ -8,30 +8,38 @@ from numba.core import cgutils
 from numba.extending import lower_cast, models, register_model
 
 from fastcmv._compiler.stand_ins import REAL
+from fastcmv._kernels.draws.batch import WIDTH
 from fastcmv._numba.compat import Conversion
 from fastcmv._numba.structs import WORD, borrow_array
 
-WIDTH = 64  # wider packs spread the cost of loops and allocations, but fill the cache sooner
 VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _UNALIGNED = ir.LiteralStructType([VECTOR], packed=True)  # LLVM would assume 512-byte alignment
 
 
 class Pack(types.Type):
-    """A float64 or a boolean for each of 64 particles. Both are held as doubles."""
+    """A float64, an integer or a boolean for each of 64 particles. All are held as doubles."""
 
     def __init__(self, scalar: Any) -> None:
         self.scalar = scalar
         super().__init__(f"pack({scalar})")
 
     def can_convert_from(self, typing: Any, other: Any) -> Any:
-        return Conversion.safe if self == FLOATS and isinstance(other, (*REAL, Pack)) else None
+        takes_any = self == FLOATS and isinstance(other, (*REAL, Pack))
+        return Conversion.safe if takes_any or (self == WHOLES and is_whole(other)) else None
 
     def unify(self, typing: Any, other: Any) -> Any:
-        return FLOATS if self == FLOATS and isinstance(other, REAL) else None
+        if self == FLAGS or not (isinstance(other, REAL) or other in (FLOATS, WHOLES)):
+            return None
+        return WHOLES if is_whole(self) and is_whole(other) else FLOATS
 
 
 FLOATS = Pack(types.float64)
+WHOLES = Pack(types.int64)  # counts that were drawn, and what ``int`` gives
 FLAGS = Pack(types.boolean)
+
+
+def is_whole(kind: Any) -> bool:
+    return isinstance(getattr(kind, "scalar", kind), types.Integer)
 
 
 class PackArray(types.Array):

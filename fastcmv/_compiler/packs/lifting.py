@@ -5,34 +5,55 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, ir as numba_ir
+from numba.extending import intrinsic
 
 from fastcmv._compiler.checks import CheckingLower, Checks, Operand
 from fastcmv._compiler.packs.kinds import (
     FLAGS,
     FLOATS,
     VECTOR,
+    WHOLES,
     WIDTH,
     Pack,
     PackArray,
     allocate,
     holds_packs,
+    is_whole,
 )
-from fastcmv._compiler.passes import call_in_place_of, compiler_with, jit_as_users
-from fastcmv._compiler.stand_ins import REAL, Callee, forward, original_of, standing_for
+from fastcmv._compiler.passes import (
+    call_in_place_of,
+    compiler_with,
+    jit_as_users,
+    return_last_argument,
+)
+from fastcmv._compiler.stand_ins import REAL, Callee, forward, integer, original_of, standing_for
 from fastcmv._compiler.vectorize import (
     MAY_OVERFLOW,
     scalar_operator,
     swap_constructor,
     unshare_operand,
 )
-from fastcmv._numba.compat import value_of
+from fastcmv._numba.compat import definition_of, value_of
 from fastcmv._numba.structs import WORD
 
 _NOT_ELEMENTWISE = (operator.is_, operator.is_not, operator.contains, operator.not_)
 _MENDED = (*MAY_OVERFLOW, operator.neg)
+_KEEP_WHOLE = (
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.neg,
+    operator.floordiv,
+    operator.mod,
+    abs,
+    min,
+    max,
+)
+_OTHER_ON_INTEGERS = (operator.pow, pow, np.power, np.reciprocal, np.floor_divide, np.mod, np.fmod)
 _INSTRUCTIONS = {
     operator.add: "fadd",
     operator.sub: "fsub",
@@ -48,14 +69,21 @@ class _Lifted:
     def __init__(self, typing: Any, function: Any, kinds: list[Any]) -> None:
         self._function = function
         self._kinds = kinds
-        self._scalars = tuple(getattr(kind, "scalar", kind) for kind in kinds)
+        self._scalars = tuple(
+            types.float64 if kind == WHOLES else getattr(kind, "scalar", kind) for kind in kinds
+        )
         self._callee = Callee(typing, function, self._scalars)
         self.result: Any = {types.float64: FLOATS, types.boolean: FLAGS}.get(self._callee.result)
+        if WHOLES in kinds and all(map(is_whole, kinds)) and self.result == FLOATS:
+            if original_of(function) in _KEEP_WHOLE:
+                self.result = WHOLES
+            elif original_of(function) in _OTHER_ON_INTEGERS:
+                self.result = None
 
     def emit(self, context: Any, builder: Any, values: list[Any]) -> Any:
         """Emit one vector instruction if there is one, and else a loop over the lanes."""
         given = list(zip(values, self._kinds, strict=True))
-        if self._function in _INSTRUCTIONS and self.result == FLOATS:
+        if self._function in _INSTRUCTIONS and self.result in (FLOATS, WHOLES):
             packs = [context.cast(builder, value, kind, FLOATS) for value, kind in given]
             return getattr(builder, _INSTRUCTIONS[self._function])(*packs)
         spilled = {i: _spill(builder, v) for i, (v, k) in enumerate(given) if isinstance(k, Pack)}
@@ -189,6 +217,21 @@ def _in_place(original: Any, plain: Any) -> Any:
     return standing_for(original, choose)
 
 
+@intrinsic
+def as_whole(_: Any, number: Any) -> Any:
+    """A float or a pack that is known to be whole, as an integer or a pack of them."""
+    if isinstance(number, Pack):
+        return WHOLES(number), return_last_argument
+    return types.int64(types.int64), return_last_argument
+
+
+@functools.cache
+def _integer() -> Any:
+    """``int``, which also takes a pack."""
+    truncate = lifted(np.trunc, over_arrays=False)
+    return with_packs(integer, pack_jit(lambda number: as_whole(truncate(1.0 * number))))
+
+
 def _operator(function_ir: Any, expression: Any) -> Any:
     from fastcmv._compiler.packs.arrays import MATMUL  # which imports this module
 
@@ -203,6 +246,10 @@ def _operator(function_ir: Any, expression: Any) -> Any:
 
 def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
     unshare_operand(state, block, assignment)
+    if assignment.value.op == "call" and len(assignment.value.args) == 1:
+        callee = definition_of(state.func_ir, assignment.value.func)
+        if isinstance(callee, numba_ir.Global) and callee.value is int:
+            call_in_place_of(block, assignment, _integer(), list(assignment.value.args))
     swap_constructor(state, block, assignment)
     old = assignment.value
     if old.op == "build_list" and old.items:  # changing it then fails to type

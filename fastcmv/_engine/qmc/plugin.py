@@ -19,11 +19,15 @@ from fastcmv._engine.parts import RunParts
 from fastcmv._engine.qmc.ordering import Ordering, find_places, resample
 from fastcmv._engine.resample import BY_STRATA
 from fastcmv._engine.run import Motion, Run
+from fastcmv._kernels.draws.batch import Batch, address, first_index, words_at
+from fastcmv._kernels.draws.continuous import NORMALS, UNIFORMS
 from fastcmv._kernels.qmc.lattice import (
     MULTIPLIERS,
     fill_paired_points,
     fill_points,
     mirror,
+    open_unit_interval,
+    paired_word,
     to_normals,
 )
 from fastcmv._kernels.random import Purpose, fill_normals, random_words, whole_blocks
@@ -36,6 +40,8 @@ from fastcmv._numba.structs import Struct
 _MOST_PLACED = 3
 # A smaller cloud cannot spare particles from its centre for its tails.
 _LEAST_FOR_TAILS = 64
+# How many of a function's draws from ``rng`` may take dimensions that the normals leave over.
+_RNG_DRAWS = {"transition": 8, "after_step": 4}
 # What a step knows of the order.
 _UNORDERED, _IN_ORDER, _PLACED = range(3)
 
@@ -73,6 +79,8 @@ def add_qmc(parts: RunParts, motion: Motion) -> None:
         memory_at=bound.remember("qmc.in_order", ()).offset,
     )
     parts.quasi_normals = functools.partial(_quasi_normals, noise)
+    if any(bound.model.names(name, "rng") for name in _RNG_DRAWS):
+        parts.quasi_uniforms = functools.partial(_quasi_uniforms, noise)
     parts.before_step.append(functools.partial(_find_order, noise))
     parts.after_step.append(functools.partial(_remember_order, noise))
 
@@ -110,11 +118,14 @@ def _ess_threshold(axes: int, n: int) -> float:
 def _dimensions(parts: RunParts, motion: Motion) -> Integers:
     """Deal out the lattice's dimensions to a step's normals, the best to those of the move."""
     path = parts.path
+    counts = {name: n * parts.bound.model.names(name, "rng") for name, n in _RNG_DRAWS.items()}
     draws = {
         Purpose.MOVE: _sources(motion.diffusion) or range(motion.transition_normals),
         Purpose.BRIDGE: range(parts.bound.channels if path.common.columns else 0),
         Purpose.AFTER_STEP: range(motion.after_step_normals),
         Purpose.UNSEEN: range(path.common.columns),
+        Purpose.MOVE_RNG: range(counts["transition"]),
+        Purpose.AFTER_STEP_RNG: range(counts["after_step"]),
     }
     widest = max(max(each, default=0) for each in draws.values()) + 1
     dimensions = np.full((max(draws) + 1, widest), _INDEPENDENT)
@@ -186,3 +197,25 @@ def _quasi_normals(
         places = noise.ordering.cells[worker.first :]
         fill_paired_points(row[: worker.lanes], multiplier, shift, places)
         to_normals(row[: worker.lanes])
+
+
+@kernel
+def _quasi_uniforms(noise: _QuasiNoise, batch: Batch) -> None:
+    """Fill ``batch.out`` with the uniforms behind a draw of ``rng`` that needs just one."""
+    dimension = _dimension_of(noise, batch.purpose, batch.number)
+    out = batch.out[: batch.size]
+    if dimension < 0 or noise.order == _UNORDERED:  # then neighbours get mirror images
+        shared = address(batch, UNIFORMS)
+        first = first_index(batch)
+        for i in range(out.size):
+            word = words_at(shared, (first + i) >> 1)[0]
+            out[i] = open_unit_interval(paired_word(np.uint64(0), word, first + i))
+        return
+    multiplier = MULTIPLIERS[dimension]
+    shift = words_at(address(batch, NORMALS), batch.origin)[0]
+    first = batch.tile_start + batch.first
+    if noise.order == _IN_ORDER:
+        for i in range(out.size):
+            out[i] = open_unit_interval(paired_word(multiplier, shift, first + i))
+    else:
+        fill_paired_points(out, multiplier, shift, noise.ordering.cells[first:])
