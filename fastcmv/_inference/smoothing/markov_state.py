@@ -14,6 +14,11 @@ from fastcmv._numba.jit import kernel, viewing
 from fastcmv._numba.structs import Struct
 
 
+def may_jitter(parts: RunParts) -> bool:
+    options = parts.options
+    return options.method == "auto" if options.jitter is None else bool(options.jitter)
+
+
 class MarkovState(Struct):
     """Its rows are those of x, of what it owes in a hole of Y, and of the terms of its own crowd.
 
