@@ -8,6 +8,7 @@ from . import (
 )
 from ._cloud import Cloud as Cloud
 from ._data.cells import Cells as Cells
+from ._data.inputs import Interpolated as Interpolated
 from ._data.observations import Observations as Observations
 from ._errors import (
     DegeneracyWarning as DegeneracyWarning,

@@ -30,6 +30,7 @@ class Cloud:
     """
 
     x: Floats
+    names: tuple[str, ...] | None = None  # of the components, if a model gave them
     _log_weights: Floats | None  # unnormalised; None if they are equal
 
     def __init__(
@@ -60,6 +61,12 @@ class Cloud:
         """Take over arrays that nothing else will write to, with no copy and no check."""
         cloud = cls.__new__(cls)
         vars(cloud).update(x=read_only(x), _log_weights=log_weights)
+        return cloud
+
+    def named(self, names: tuple[str, ...]) -> Self:
+        """The same cloud, with names for the axes of its plots."""
+        cloud = type(self).__new__(type(self))
+        vars(cloud).update(vars(self), names=names)
         return cloud
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """The initial law, in every form that it may be given."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastcmv._cloud import Cloud
 from fastcmv._compiler.binding import raised_by
 from fastcmv._compiler.copying import frozen_for_python
 from fastcmv._compiler.function import read_signature
-from fastcmv._compiler.names import Names
+from fastcmv._compiler.names import Names, by_name
 from fastcmv._data.numbers import as_floats
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import Budget, room_for
@@ -18,7 +19,7 @@ from fastcmv._kernels.seeds import generator
 from fastcmv._numba.arrays import Floats
 
 BLOCK = 2**16  # particles drawn at a time; a multiple of every tile size
-_ARGUMENTS = ("rng", "n", "p")
+_ARGUMENTS = ("rng", "n", "p", "c")
 
 Sampler = Callable[[Any, int, Names], Floats]  # of rng, n and p
 
@@ -33,6 +34,16 @@ class Initial:
         self._unproven = is_function  # not yet seen to follow the seed
         # A design such as np.linspace(0, 1, n) must not start again in each block.
         self._whole = is_function and "rng" not in _named_by(given)
+        self.reads_inputs = is_function and "c" in _named_by(given)
+        self.awaits_inputs = self.reads_inputs
+
+    def given(self, inputs: Mapping[str, Any]) -> "Initial":
+        """The law with these values as ``c``."""
+        values = {k: np.array(v, float) if np.ndim(v) else float(v) for k, v in inputs.items()}
+        law = copy.copy(self)
+        law._sampler = functools.partial(self._sampler, inputs=values)
+        law.awaits_inputs = False
+        return law
 
     def log_weights(self, n: int) -> Floats | None:
         """Those of a cloud that is used as it is, unless they are equal."""
@@ -126,9 +137,10 @@ def _sampler(given: Any) -> Sampler:
 
 
 def _named_by(function: Any) -> dict[str, bool]:
-    """Those of rng, n and p that a function takes, and for each whether it has a default."""
+    """Those of rng, n, p and c that a function takes, and for each whether it has a default."""
     names, defaults = read_signature("initial", function, _ARGUMENTS)
-    fixed = function.keywords if isinstance(function, functools.partial) else ()
+    fixed = {*function.keywords} if isinstance(function, functools.partial) else set()
+    fixed |= {"c"} & {*defaults}  # `c=0.5` is the user's own
     return {name: name in defaults for name in names if name in _ARGUMENTS and name not in fixed}
 
 
@@ -174,9 +186,17 @@ def _rvs(law: Any, size: int, rng: np.random.Generator) -> Any:
 
 
 def _from_function(
-    function: Any, names: dict[str, bool], rng: Any, n: int, params: Names
+    function: Any,
+    names: dict[str, bool],
+    rng: Any,
+    n: int,
+    params: Names,
+    inputs: Mapping[str, Any] | None = None,
 ) -> Floats:
+    if "c" in names and not inputs:
+        raise ModelError("initial reads c, but there are no inputs at the start: give inputs=")
     given = {"rng": rng() if "rng" in names else None, "n": n, "p": params}
+    given["c"] = inputs and by_name(inputs)
     arguments = {name: given[name] for name in names}
     if names.get("p") and not params:  # in a model without parameters, `p=0.5` is the user's own
         del arguments["p"]

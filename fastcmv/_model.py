@@ -52,7 +52,8 @@ class Model:
     ... )
 
     Args:
-        initial: a point, a SciPy distribution, a function of ``rng``, ``n`` and ``p``, or a Cloud.
+        initial: a point, a SciPy distribution, a Cloud, or a function of ``rng``, ``n``, ``p``
+            and ``c``.
         drift, diffusion, common_diffusion, sensor: the coefficients under the real-world measure.
         sensor_noise: s, as a number, one for each channel, or a matrix. The default is 1.
             On samples, y = sensor + s ε with ε standard normal.
@@ -68,6 +69,7 @@ class Model:
         params: names to numbers or arrays, read at run time.
         cells: for observations in spatial white noise. ``sensor`` and ``common_diffusion`` then
             give their value at one point ``u``.
+        names: of the state's components, for tables and plots.
 
     The globals and closures that the functions read are copied when the model is built.
     """
@@ -91,6 +93,7 @@ class Model:
         population: Mapping[str, Term] | None = None,
         params: Mapping[str, Any] | None = None,
         cells: Cells | None = None,
+        names: Sequence[str] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _ALLOWED}
         if not isinstance(cells, Cells | None):
@@ -101,6 +104,7 @@ class Model:
         }
         self.initial = Initial(initial)
         self.reset = _components(reset)
+        self.state_names = None if names is None else _state_names(names)
         self._measure = checked_terms("measure", measure)
         self._population = checked_terms("population", population)
         self._params = _checked_params(_by_name("params", params))
@@ -131,6 +135,12 @@ class Model:
         return _restore(
             type(self), vars(self) | {"_params": self._params | _checked_params(params)}
         )
+
+    def starting_with(self, inputs: Mapping[str, Any]) -> Self:
+        """A model whose ``initial`` reads these values as ``c``."""
+        if not self.initial.reads_inputs:
+            return self
+        return _restore(type(self), vars(self) | {"initial": self.initial.given(inputs)})
 
     def compile(self, **options: Any) -> "embedding.CompiledModel":
         """The step, for your own ``@njit`` loops.
@@ -235,6 +245,14 @@ def _components(reset: Any) -> tuple[int, ...]:
     except TypeError:
         pass
     raise ModelError(f"reset must list components of the state by number, but is {reset!r}")
+
+
+def _state_names(given: Any) -> tuple[str, ...]:
+    is_ordered = np.iterable(given) and not isinstance(given, str | set | frozenset)
+    names = tuple(given) if is_ordered else (given,)
+    if not names or not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
+        raise ModelError(f"names must list a different name for each component, but is {given!r}")
+    return tuple(map(str, names))
 
 
 def _by_name(argument: str, given: Any) -> dict[str, Any]:

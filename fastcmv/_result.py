@@ -37,6 +37,9 @@ class Result:
     seed: int
     index: Any = None  # the user's own labels for the times
     columns: tuple[str, ...] | None = None  # and for the channels of the data
+    names: tuple[str, ...] | None = None  # and for the components of the state
+    # For each record, how many of its last axes run over those components.
+    named_axes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.times)
@@ -50,19 +53,32 @@ class Result:
         return dataclasses.replace(self, records=records, **changes)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A table indexed by the user's own times. Components are ``mean_0``, ``mean_1``, ..."""
+        """A table indexed by the user's own times.
+
+        Components are ``mean_0``, ``mean_1``, ..., or ``mean_S`` with the model's ``names``.
+        """
         import pandas as pd
 
-        own = [(name, getattr(self, name)) for name in _COLUMNS]
+        own = [(name, getattr(self, name), int(name in ("mean", "var"))) for name in _COLUMNS]
+        records = [(k, values, self.named_axes.get(k, 0)) for k, values in self.records.items()]
         columns: dict[str, Any] = {}
-        for name, values in [*own, *self.records.items()]:
+        for name, values, named_axes in [*own, *records]:
             for component in np.ndindex(values.shape[1:]):
-                label = "_".join([name, *map(str, component)])
+                label = "_".join([name, *self._labels(component, named_axes)])
                 while label in columns:  # a record may be called "mean" too
                     label = f"record_{label}"
                 columns[label] = values[:, *component]
         index = pd.Index(self.times, name="t") if self.index is None else self.index.copy()
         return pd.DataFrame(columns, index=index)
+
+    def _labels(self, component: tuple[int, ...], named_axes: int) -> list[str]:
+        """An entry's indices as text, with names for those on its last ``named_axes``."""
+        if not self.names or not named_axes:
+            return [*map(str, component)]
+        if self.mean.ndim == 1:  # a scalar state has no axis
+            return [*map(str, component), self.names[0]]
+        named = [self.names[i] for i in component[-named_axes:]]
+        return [*map(str, component[:-named_axes]), *named]
 
     def plot(self, *args: Any, **kwargs: Any) -> Any:
         """The estimate with its band, and the truth or the data; see `plot.estimate`."""

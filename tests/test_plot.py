@@ -18,6 +18,8 @@ RESULT = fc.Result(
     var=VAR,
     ess=np.array([90.0, 40, 80, 70]),
     resampled=np.array([False, True, False, False]),
+    guided=np.zeros(4, bool),
+    jittered=np.zeros(4, bool),
     log_mass=np.zeros(4),
     log_likelihood=0.0,
     records={"q": stats.norm.ppf(LEVELS, MEAN[:, None], np.sqrt(VAR)[:, None])},
@@ -109,3 +111,25 @@ def test_simulation_shows_the_state_and_the_path(ax):
 def test_bad_arguments(draw, options, message):
     with pytest.raises(ValueError, match=message):
         draw(RESULT, **options)
+
+
+def test_names_label_tables_and_plots():
+    parts = {"diffusion": (1.0, 1.0), "sensor": lambda x: x[0], "initial": (0.0, 5.0)}
+    model = fc.Model(**parts, names=("S", "E"))
+    truth = fc.simulate(model, 1.0, 0.1, seed=1)
+    record = {"q": fc.Quantile([0.1, 0.9]), "cov": fc.Covariance(), "f": fc.Mean(lambda x: x)}
+    result = fc.run_filter(model, truth.observations, 100, record=record, seed=1)
+    table = result.to_pandas()
+    assert {"mean_S", "var_E", "cov_S_E", "f_1"} < set(table)
+    assert np.array_equal(table["q_0_E"], result.records["q"][:, 0, 1])
+    ax = result.plot(Figure().subplots(), component="E", truth=truth)
+    assert ax.get_ylabel() == "E" and np.array_equal(ax.lines[0].get_ydata(), result.mean[:, 1])
+    assert truth.plot(Figure().subplots(), component=1).get_ylabel() == "E"
+    ax = result.final.plot(Figure().subplots(), components=("E", 0))
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("E", "S")
+    with pytest.raises(ValueError, match=r"'I' is not among the model's names \(S, E\)"):
+        result.plot(component="I")
+    with pytest.raises(fc.ModelError, match="but the state has 2 components"):
+        fc.run_filter(fc.Model(**parts, names="S"), truth.observations, 10)
+    with pytest.raises(fc.ModelError, match="a different name for each"):
+        fc.Model(**parts, names=("S", "S"))

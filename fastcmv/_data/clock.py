@@ -25,6 +25,7 @@ class HeldInput(NamedTuple):
     # wait with a time of infinity. These are their dates, as the calendar counts them.
     waiting_dates: Floats = np.empty(0)
     varies: bool = False  # it has had more than one value, so a forecast cannot assume the next
+    linear: bool = False  # it is interpolated between its times
 
     @classmethod
     def from_saved(cls, saved: list[Any]) -> "HeldInput":

@@ -1,4 +1,4 @@
-"""Known inputs, such as controls and covariates, each held from its time until its next.
+"""Known inputs, such as controls and covariates, each held until its next time, or interpolated.
 
 `Inputs` reads the user's ``inputs=``. For each piece of data, `update_inputs` puts them on the
 filter's clock, and `break_at_inputs` ends the segments of steps where an input changes.
@@ -20,12 +20,28 @@ from fastcmv._numba.arrays import Floats, Integers
 from fastcmv._numba.jit import kernel
 
 
+@dataclass(frozen=True)
+class Interpolated:
+    """An input, or a whole table or dict of them, that runs in straight lines between its times.
+
+    Its times add no steps: each step reads the value at its start, and a sample that at its time.
+
+    >>> run_filter(model, data, 1000, dt=0.1, inputs={"births": Interpolated((years, births))})
+
+    Args:
+        values: anything that ``inputs=``, or one of its entries, can be.
+    """
+
+    values: Any
+
+
 class Input(NamedTuple):
     """One input: a constant, rows with their own times, or rows that follow the observations."""
 
     values: Floats
     times: Times | None = None
     columnar: bool = False  # from polars or Arrow, so its row numbers are not the user's own
+    linear: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +55,9 @@ class Inputs:
         """Read ``inputs=``. No inputs give None, and Inputs are returned as they are."""
         if value is None or isinstance(value, Inputs):
             return value
+        if isinstance(value, Interpolated):
+            table = cls.of(value.values)
+            return table and cls({k: v._replace(linear=True) for k, v in table.by_name.items()})
         columnar = is_columnar(value)
         if not isinstance(value, Mapping):  # an xarray Dataset is a Mapping of its variables
             value = _by_name(value)
@@ -71,7 +90,7 @@ def update_inputs(inputs: Inputs | None, clock: Clock, rows: Placement) -> tuple
         joined = later if earlier is None else _joined(earlier, later)
         first = earlier or later
         varies = first.varies or bool((later.values != first.values[0]).any())
-        known[name] = joined._replace(varies=varies)
+        known[name] = joined._replace(varies=varies, linear=given.linear and given.values.ndim > 0)
     for held in known.values():
         if len(held.waiting_dates) and rows.dates is None:
             raise ValueError(
@@ -110,7 +129,9 @@ def break_at_inputs(
                 f"inputs[{held.name!r}] has no value at the start, t = {edges[0]}: its first is "
                 f"at t = {times[0]}; give it with its own times, from the start on"
             )
-        if between.any():
+        if held.linear:
+            _require_value_at_end(held.name, times, edges[-1])
+        elif between.any():
             if map_dt is not None:
                 times[between] = _next_step(times[between], row_edges, steps, map_dt, precision)
             edges = _merged(edges, times[between])
@@ -119,6 +140,36 @@ def break_at_inputs(
         left.append(held._replace(times=held.times[in_force:], values=held.values[in_force:]))
     columns = [values[np.searchsorted(times, edges, "right") - 1] for times, values in changes]
     return edges, np.concatenate(columns, axis=1), tuple(left)
+
+
+def interpolate_inputs(
+    inputs: tuple[HeldInput, ...], edges: Floats, steps: Integers, values: Floats
+) -> tuple[Floats, Floats]:
+    """An edge for every step, and the inputs there. ``values`` are the held ones at ``edges``.
+
+    ``inputs`` are those that `break_at_inputs` was given.
+    """
+    counts = np.append(steps, 1)
+    lengths = np.append(np.diff(edges) / np.maximum(steps, 1), 0.0)
+    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    fine = np.repeat(edges, counts) + places * np.repeat(lengths, counts)
+    values = np.repeat(values, counts, axis=0)
+    first = 0
+    for held in inputs:
+        columns = held.values.reshape(len(held.times), -1).T
+        for offset, column in enumerate(columns if held.linear else (), first):
+            values[:, offset] = np.interp(fine, held.times, column)
+        first += len(columns)
+    return fine, values
+
+
+def _require_value_at_end(name: str, times: Floats, end: float) -> None:
+    last = times[np.isfinite(times)][-1]
+    if last < end:
+        raise ValueError(
+            f"inputs[{name!r}] is interpolated, so it needs a value at or after the last row, "
+            f"t = {end}; the last that can be placed among these rows is at t = {last}"
+        )
 
 
 def _by_name(table: Any) -> Any:
@@ -134,6 +185,9 @@ def _by_name(table: Any) -> Any:
 
 
 def _read(column: Any, name: str, columnar: bool) -> Input:
+    if isinstance(column, Interpolated):
+        inner = column.values
+        return _read(inner, name, columnar or is_columnar(inner))._replace(linear=True)
     times: Times | None
     if isinstance(column, tuple) and len(column) == 2 and np.iterable(column[0]):
         times = Times.of(column[0], f"the times of {name}")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcmv._data.clock import Clock
-from fastcmv._data.inputs import Inputs, break_at_inputs, update_inputs
+from fastcmv._data.inputs import Inputs, break_at_inputs, interpolate_inputs, update_inputs
 from fastcmv._data.integrals import Integrals
 from fastcmv._data.observations import Observations
 from fastcmv._data.pieces import channel_order, last_seen, new_rows, place
@@ -68,12 +68,16 @@ def plan(
     else:
         if len(times) < len(placed.times):
             placed.times[0] = clock.time  # the overlap, which may have been a rounding away
-        held = update_inputs(inputs, clock, placed)
-        broken, input_values, held = break_at_inputs(held, clock, edges, steps, map_dt)
+        known = update_inputs(inputs, clock, placed)
+        broken, input_values, held = break_at_inputs(known, clock, edges, steps, map_dt)
         rounding = max(precision, *(each.precision for each in held))
         if len(broken) > len(edges) or rounding > precision:
             segments = np.searchsorted(broken, edges)[segments]
             edges, steps, _, taken = cut(clock.time, broken[1:], dt, rounding, False, clock.n_steps)
+        if any(each.linear for each in known):
+            edges, input_values = interpolate_inputs(known, edges, steps, input_values)
+            segments = np.append(0, np.cumsum(steps))[segments]
+            steps = np.ones(len(edges) - 1, np.int64)
 
     # Row numbers that gave way to a grid are no labels.
     has_labels = placed.grid is None or observations.timing.by_row

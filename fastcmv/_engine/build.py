@@ -18,6 +18,7 @@ from fastcmv._engine.parts import UNSTABLE, Plugin, RunParts
 from fastcmv._engine.path_noise import prepare_path
 from fastcmv._engine.resample import resampler
 from fastcmv._engine.run import Motion, Path, Run
+from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import room_for
 from fastcmv._measure.sums import merge, sum_tile
 from fastcmv._numba.arrays import aligned_zeros
@@ -29,6 +30,10 @@ def build_run(
     """The run, and the parts that it was made of."""
     model = bound.model
     particles = bound.particles
+    if model.state_names and len(model.state_names) != particles.components:
+        raise ModelError(
+            f"names is {model.state_names}, but the state has {particles.components} components"
+        )
     parts = RunParts(bound, options)
     if options.resample and (
         model.has("sensor", "log_density") or bound.has_holes or not particles.equal

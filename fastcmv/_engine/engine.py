@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -45,6 +46,17 @@ class ScheduledData(NamedTuple):
     @property
     def layout(self) -> DataLayout:
         return DataLayout.of(self.clock)
+
+    def start(self, model: Model) -> Model:
+        """The model, with the inputs at the start of these data if its ``initial`` reads them."""
+        if not model.initial.reads_inputs:
+            return model
+        values = {}
+        row = self.schedule.inputs[0]
+        for name, shape in self.clock.input_shapes.items():
+            part, row = np.split(row, [math.prod(shape)])
+            values[name] = part.reshape(shape)
+        return model.starting_with(values)
 
 
 def schedule_data(
@@ -255,6 +267,7 @@ class Engine:
         rows = self.run.row
         table = self.run.table[:, :rows]
         index = self.schedule.index
+        names = self.model.state_names
 
         def column(slot: Slot) -> Floats:
             first = VALUES + slot.offset - self.bound.n_measured
@@ -273,11 +286,17 @@ class Engine:
             log_mass=table[LOG_MASS],
             log_likelihood=table.item(LOG_LIKELIHOOD, -1) if rows else self._log_likelihood_before,
             records={name: column(slot) for name, slot in self.bound.records.items()},
-            final=final,
+            final=final.named(names) if names and isinstance(final, Cloud) else final,
             seed=self.seed,
             index=None if index is None else index[:rows],
             columns=self._columns,
+            names=names,
+            named_axes=self._named_axes if names else {},
         )
+
+    @property
+    def _named_axes(self) -> dict[str, int]:
+        return {name: term.state_axes for name, term in self.options.record.items()}
 
     def checked_result(self, final: Cloud | None) -> Result:
         """`result`, with a warning if the weights collapsed."""

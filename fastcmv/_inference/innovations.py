@@ -52,6 +52,7 @@ def innovations(
     checked = Options.checked(model, n_particles, **options)
     seed = settle_seed(seed)
     data = schedule_data(model, observations, checked, inputs)
+    model = data.start(model)
     if model.cells is not None or checked.scheme != "euler":
         raise ValueError("innovations are for the default scheme, and for models without cells")
     if (

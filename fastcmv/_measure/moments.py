@@ -16,6 +16,10 @@ class _Moment(Term):
         self.f = self._function(f)
         self.weighted = weighted
 
+    @property
+    def state_axes(self) -> int:
+        return 0 if self.f else len(self._shape((1,)))
+
     def build(self, planner: TermPlanner) -> Slot:
         function = self.f and planner.bind(self.f)
         with planner.sums(function, self.weighted) as sums:

@@ -92,6 +92,10 @@ class Quantile(Term):
         if self.q.ndim > 1 or not self.q.size or not ((self.q >= 0) & (self.q <= 1)).all():
             raise ModelError(f"q must be a number from 0 to 1, or a sequence of them, not {q!r}")
 
+    @property
+    def state_axes(self) -> int:
+        return 0 if self.of else 1
+
     def build(self, planner: TermPlanner) -> Slot:
         columns, shape = flat_columns(planner, self.of)
         slot = planner.reserve(self.q.shape + shape)

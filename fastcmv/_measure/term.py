@@ -32,6 +32,11 @@ class Term(abc.ABC):
     per_particle = False  # whether each particle gets its own value
     weighted = True  # else every particle counts alike
 
+    @property
+    def state_axes(self) -> int:
+        """How many of its value's last axes run over the components of x."""
+        return 0
+
     @abc.abstractmethod
     def build(self, planner: "TermPlanner") -> Slot:
         """Arrange for the term to be computed, and say where its value will be."""

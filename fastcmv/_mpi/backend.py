@@ -110,6 +110,8 @@ def _definition(model: Model) -> Any:
 
 def _initial(model: Model, n: int) -> Any:
     """What tells two initial laws apart: the cloud that was given, or a block of draws."""
+    if model.initial.awaits_inputs:
+        return None
     clouds = [value for value in vars(model.initial).values() if isinstance(value, Cloud)]
     return clouds or next(model.initial.blocks(n, 0, by_name(model.params)))
 

@@ -45,8 +45,8 @@ class _StateOwner:
     """The Python side of a state, which `_OWNERS` finds by the address of its `EmbeddedRun`."""
 
     def __init__(self, compiled: "CompiledModel", n_particles: int, t0: float) -> None:
-        model = compiled.model
         inputs = compiled.inputs
+        model = compiled.model.starting_with(inputs)
         options = Options.checked(model, n_particles, **compiled.options)
         kind = compiled.kind
         longest = longest_step(options.dt, kind, model.discrete)

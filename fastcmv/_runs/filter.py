@@ -79,10 +79,8 @@ class Filter:
                 inflation=inflation,
             )
             self._begin(model, options, self._backend.settle_seed(seed), progress)
-            key = stream_key(self._seed, Stream.FILTER)
-            admit = functools.partial(require_room_for_run, model, options, self._SNAPSHOTS)
-            with Budget():
-                self._particles = self._backend.draw(model, options, key, admit)
+            if not model.initial.reads_inputs:  # else the first data bring them
+                self._draw()
 
     def _begin(self, model: Model, options: Options, seed: int, progress: Progress) -> None:
         check_progress(progress)
@@ -95,6 +93,20 @@ class Filter:
         self._clock: Clock | None = None
         self._engine: Engine | None = None
         self._snapshot: Snapshot | None = None
+
+    def _draw(self) -> None:
+        key = stream_key(self._seed, Stream.FILTER)
+        admit = functools.partial(require_room_for_run, self._model, self._options, self._SNAPSHOTS)
+        with Budget():
+            self._particles = self._backend.draw(self._model, self._options, key, admit)
+
+    def _schedule(self, observations: Observations, inputs: Any) -> ScheduledData:
+        data = schedule_data(self._model, observations, self._options, inputs, self._clock)
+        if self._clock is None and self._model.initial.reads_inputs:
+            self._model = data.start(self._model)
+            self._snapshot = None
+            self._draw()
+        return data
 
     @property
     def model(self) -> Model:
@@ -124,6 +136,8 @@ class Filter:
         return self._backend.cloud(self._kept())
 
     def _kept(self) -> Snapshot:
+        if not hasattr(self, "_particles"):
+            raise ValueError("initial reads c, so there is no cloud before the first update")
         self._snapshot = self._snapshot or Snapshot.of(self._particles, copy=True)
         return self._snapshot
 
@@ -135,7 +149,7 @@ class Filter:
         before = None
         try:
             with self._backend.together():
-                data = schedule_data(self._model, observations, self._options, inputs, self._clock)
+                data = self._schedule(observations, inputs)
                 before = self._kept()
                 result, snapshot = self._filter(data, copy=True)
         except BaseException:
@@ -206,11 +220,11 @@ class Filter:
             saved = Checkpoint(
                 options=options,
                 records=records,
+                snapshot=self._kept(),
                 model=self._description(),
                 first_params=self._first_params,
                 params=dict(self._model.params),
                 clock=self._clock,
-                snapshot=self._kept(),
             )
             self._backend.write(path, saved)
 
@@ -253,6 +267,9 @@ class Filter:
         self._clock = saved.clock
         self._snapshot = saved.snapshot
         if saved.clock is not None:
+            # The law is not drawn from again, but a population asks it for the state's shape.
+            in_force = {held.name: held.values[0] for held in saved.clock.inputs}
+            self._model = self._model.starting_with(in_force)
             self._engine = self._build(saved.clock, has_crowds=MEMBERS in saved.snapshot.attached)
             self._engine.restore(saved.snapshot)
         identity.require_same(saved.model, self._description(), path)
@@ -421,4 +438,4 @@ def run_filter(
         comm=comm,
     )
     with live._backend.together():
-        return live.run(schedule_data(model, observations, live._options, inputs))
+        return live.run(live._schedule(observations, inputs))

@@ -173,6 +173,8 @@ class _BatchRunner:
         while not self._pool.stopped and (taken := next(queue.batches, None)):
             self._group, data = taken
             first, *others = self._group.requests
+            if first.model.initial.reads_inputs:
+                first, *others = (r._replace(model=data.start(r.model)) for r in (first, *others))
             with naming_the_run(first.number):
                 self._start_engine(first, data)
             if not queue.is_large(self._group, self._engine.work):

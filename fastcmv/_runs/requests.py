@@ -111,7 +111,8 @@ def _require_room(structures: list[list[Group]]) -> None:
         n = groups[0].options.n_particles
         runs = sum(len(group.requests) for group in groups)
         with naming_the_run(first.number):
-            d = state_size(first.model, n) if n * runs >= _MANY_PARTICLES else 1
+            is_sized = n * runs >= _MANY_PARTICLES and not first.model.initial.awaits_inputs
+            d = state_size(first.model, n) if is_sized else 1
         for group in groups:
             results += len(group.requests) * result_doubles(n, d, group.arguments["observations"])
         side_by_side = 1 if n >= LARGE_RUN * WORK_PER_THREAD else min(runs, MAX_THREADS)

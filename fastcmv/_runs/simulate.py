@@ -15,6 +15,7 @@ from fastcmv._data.observations import Observations
 from fastcmv._data.schedule import count_steps, plan
 from fastcmv._engine.bound_model import DataLayout
 from fastcmv._engine.diagnosis import kind_of_data, warn_of_collapse
+from fastcmv._engine.engine import ScheduledData
 from fastcmv._engine.options import Options, whole_number
 from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._errors import ModelError
@@ -43,6 +44,7 @@ class Simulation:
     seed: int
     _law: Result | Callable[[], Result]
     population: dict[str, Floats] = dataclasses.field(default_factory=dict)
+    names: tuple[str, ...] | None = None  # of the state's components
 
     @property
     def law(self) -> Result:
@@ -147,7 +149,10 @@ def _simulation(experiment: Experiment, outcomes: Outcomes, path: int) -> Simula
         law.log_likelihood = outcomes.log_likelihoods.item(path)
     population = {name: values[path] for name, values in outcomes.population.items()}
     signal = outcomes.signal[path]
-    return Simulation(observations.times, signal, observations, experiment.seed, law, population)
+    names = experiment.model.state_names
+    return Simulation(
+        observations.times, signal, observations, experiment.seed, law, population, names
+    )
 
 
 @overload
@@ -219,6 +224,7 @@ def simulate(  # type: ignore[misc]
     schedule, clock = plan(blank, None, dt=options.dt, discrete=model.discrete, inputs=parsed)
     observed = None if channels is None else (whole_number(channels, "channels"),)
     layout = DataLayout(kind, observed, clock.input_shapes)
+    model = ScheduledData(schedule, clock).start(model)
     experiment = Experiment(model, options, layout, schedule, settle_seed(seed), progress)
     if n_paths is None:
         outcomes = simulate_one(experiment)

@@ -48,7 +48,8 @@ def explain_speed(
     slow coefficient slows the others, since they share a loop.
     """
     checked = Options.checked(model, 1, **options)
-    engine = Engine(model, checked, schedule_data(model, observations, checked, inputs).layout, 0)
+    data = schedule_data(model, observations, checked, inputs)
+    engine = Engine(data.start(model), checked, data.layout, 0)
     tile = engine.particles.tile_size
     report = SpeedReport(
         {each.function.name: verdict(each, tile) for each in engine.bound.functions()}

@@ -10,7 +10,14 @@ from fastcmv._cloud import Cloud
 from fastcmv._data.numbers import as_floats
 from fastcmv._numba.arrays import Floats
 from fastcmv._result import Result
-from fastcmv.plot._series import column, data_series, recorded_quantiles, time_axis, true_series
+from fastcmv.plot._series import (
+    column,
+    data_series,
+    find_component,
+    recorded_quantiles,
+    time_axis,
+    true_series,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,7 +60,7 @@ def estimate(
     result: Any,
     ax: "Axes | None" = None,
     *,
-    component: int = 0,
+    component: int | str = 0,
     truth: Any = None,
     data: Any = None,
     channel: Any = None,
@@ -64,14 +71,16 @@ def estimate(
 
     Args:
         result: anything with ``times``, ``mean`` and ``var``.
+        component: its number, or one of the model's ``names``.
         truth: a `Simulation`, or the true state with a row for each time.
         data: `Observations`, or a row for each time. A path is shown as its slope, dY / dt.
         channel: the number or name of the data's column; by default the only one, or ``component``.
         style: for the line, as in ``Axes.plot``.
     """
-    mean, var = (column(values, component, "component") for values in (result.mean, result.var))
-    true_line = None if truth is None else true_series(result, truth, component)
-    seen = None if data is None else data_series(result, data, component, channel)
+    number, name = find_component(result, component, result.mean.ndim == 1)
+    mean, var = (column(values, number, "component") for values in (result.mean, result.var))
+    true_line = None if truth is None else true_series(result, truth, number)
+    seen = None if data is None else data_series(result, data, number, channel)
     columns = getattr(result, "columns", None) or ()
     given = f" given {', '.join(map(str, columns))}" if 0 < len(columns) <= 3 else ""
     label = f"mean ± {width:g} sd{given}"
@@ -80,7 +89,7 @@ def estimate(
         ax.plot(*true_line, color="black", lw=1, label="truth")
     if seen is not None:
         _draw_data(ax, *seen, rescale=getattr(data, "kind", None) != "path")
-    return _label_axes(ax, result, "x" if result.mean.ndim == 1 else f"x[{component}]")
+    return _label_axes(ax, result, name)
 
 
 def ess(result: Result, ax: "Axes | None" = None, **style: Any) -> "Axes":
@@ -128,7 +137,9 @@ def density(
     style = styled(style, cmap="Blues", shading="nearest", rasterized=True, **scale)
     ax = axes(ax)
     ax.pcolormesh(time_axis(result)[::stride], (edges[1:] + edges[:-1]) / 2, heights, **style)
-    return _label_axes(ax, result, "x")
+    return _label_axes(
+        ax, result, result.names[0] if result.names and not result.names[1:] else "x"
+    )
 
 
 def cloud(
@@ -141,16 +152,22 @@ def cloud(
 ) -> "Axes":
     """The weighted histogram of one component, or two components in the plane.
 
-    ``components`` is a number or a pair; by default the first two, or the only one.
+    ``components`` is a number or a name, or a pair; by default the first two, or the only one.
     """
     x = cloud.x.reshape(len(cloud), -1)
-    chosen = range(x.shape[1])[:2] if components is None else np.atleast_1d(components).tolist()
+    chosen = (
+        range(x.shape[1])[:2]
+        if components is None
+        else np.atleast_1d(np.array(components, object)).tolist()
+    )
     if len(chosen) not in (1, 2):
         raise ValueError(f"components must be a number or a pair of numbers, not {components!r}")
     kept = cloud.weights > 1e-6 / len(cloud)  # the rest weigh nothing, and would stretch the axes
-    values = [column(x, c, "components")[kept] for c in chosen]
+    numbers, names = zip(
+        *(find_component(cloud, c, cloud.x.ndim == 1) for c in chosen), strict=True
+    )
+    values = [column(x, number, "components")[kept] for number in numbers]
     weights = cloud.weights[kept]
-    names = ["x" if cloud.x.ndim == 1 else f"x[{c}]" for c in chosen]
     # The best number of bins grows as the cube root of the sample size (Rice's rule).
     ax = axes(ax)
     bins = bins or int(np.clip(2 * cloud.ess ** (1 / 3), 10, 200))
@@ -170,15 +187,16 @@ def simulation(
     simulation: "Simulation",
     ax: "Axes | None" = None,
     *,
-    component: int = 0,
+    component: int | str = 0,
     channel: int | None = None,
     **style: Any,
 ) -> "Axes":
     """One component of the true state, with one channel of the samples or of the path Y."""
-    signal = column(simulation.signal, component, "component")
+    number, name = find_component(simulation, component, simulation.signal.ndim == 1)
+    signal = column(simulation.signal, number, "component")
     data = simulation.observations
     if channel is None:
-        channel = min(component, data.n_channels - 1)
+        channel = min(number, data.n_channels - 1)
     seen = column(data.values, channel, "channel")
     ax = axes(ax)
     ax.plot(simulation.times, signal, **styled(style, label="truth"))
@@ -186,7 +204,7 @@ def simulation(
         _draw_data(ax, data.times, seen, "data")
     else:
         ax.plot(data.times, seen, color="0.5", lw=1, label="Y")
-    return _label_axes(ax, simulation, "x" if simulation.signal.ndim == 1 else f"x[{component}]")
+    return _label_axes(ax, simulation, name)
 
 
 def _draw_data(ax: "Axes", times: Any, values: Floats, label: str, rescale: bool = True) -> None:

@@ -34,6 +34,19 @@ def column(table: Floats, number: Any, name: str) -> Floats:
         raise ValueError(f"{name} must be from 0 to {table.shape[1] - 1}, not {number!r}") from None
 
 
+def find_component(owner: Any, given: Any, scalar: bool) -> tuple[Any, str]:
+    """The number and the label of a component that is ``given`` by number or by name."""
+    names = getattr(owner, "names", None) or ()
+    if isinstance(given, str):
+        if given not in names:
+            known = ", ".join(names) or "it has none"
+            raise ValueError(f"component {given!r} is not among the model's names ({known})")
+        given = names.index(given)
+    if given in range(-len(names), len(names)):
+        return given, names[int(given)]
+    return given, "x" if scalar else f"x[{given}]"
+
+
 def _rows(result: Any, given: Any, name: str) -> Floats:
     values = np.atleast_1d(as_floats(given, name))
     if len(values) != len(result.times) or values.ndim > 2:

@@ -313,7 +313,7 @@ class Coupling:
     def _engine(
         self, options: Options, grid: StepGrid, seed: int, stream: int, lender: Engine | None = None
     ) -> Engine:
-        model = self._settings.model
+        model = grid.plan.start(self._settings.model)
         plugins: list[Plugin] = [RunParts.keep_the_schedule]
         if grid.refinement > 1:
             plugins.append(functools.partial(refine_noise, grid.refinement))

@@ -109,6 +109,7 @@ def leading_error(
     )
     _require_assumptions(model, options.record["f"])
     plan = schedule_data(model, coarse, options, inputs)
+    model = plan.start(model)
     schedule = plan.schedule
     _require_gaps(model, schedule)
     cloud = TangentCloud(model, plan, options, 1 if schedule.integrals else 1 + _DRAWS)

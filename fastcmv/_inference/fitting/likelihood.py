@@ -138,7 +138,8 @@ class Likelihood:
             idle = self._idle.setdefault(key, [])
             engine = idle.pop() if idle else None
         if engine is None:
-            engine = Engine(self.problem.model, options, self.problem.panel[number].layout, 0)
+            data = self.problem.panel[number]
+            engine = Engine(data.start(self.problem.model), options, data.layout, 0)
         try:
             yield engine
         finally:
@@ -195,8 +196,9 @@ class Likelihood:
         engine.scope.step = 0  # where a failure of `initial` happens
         try:
             with np.errstate(all="ignore"):  # `initial` may take the root of a negative number
-                engine.restart(model, series_seed(seed, number))
-                engine.load(self.problem.panel[number].schedule)
+                data = self.problem.panel[number]
+                engine.restart(data.start(model), series_seed(seed, number))
+                engine.load(data.schedule)
                 engine.walk(False, loop, threaded=self._pool is None)
         except (FilterError, ModelError) as error:
             return error

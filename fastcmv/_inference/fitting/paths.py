@@ -61,10 +61,10 @@ def draw_paths(
     rows = len(data.schedule.times)
     genealogy = _Genealogy()
     plugin = functools.partial(genealogy.plug_in, rows)
-    engine = Engine(problem.model, options, data.layout, 0, plugins=[plugin])
+    engine = Engine(data.start(problem.model), options, data.layout, 0, plugins=[plugin])
     paths = np.empty((len(states), rows, engine.particles.components))
     for draw, (u, seed) in enumerate(zip(states, seeds, strict=True)):
-        engine.restart(problem.model_at(u), series_seed(seed, number))
+        engine.restart(data.start(problem.model_at(u)), series_seed(seed, number))
         engine.load(data.schedule)
         engine.walk(False)
         rng = np.random.default_rng([seed, number, draw])

@@ -48,6 +48,11 @@ class Smoothed:
         """The user's own labels for the times."""
         return self.filtered.index
 
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """Of the state's components."""
+        return self.filtered.names
+
     def to_pandas(self) -> "pd.DataFrame":
         """``mean`` and ``var``, indexed by the user's own times."""
         rows = dataclasses.replace(self.filtered, mean=self.mean, var=self.var, records={})
@@ -96,6 +101,7 @@ def smooth(
         if n_paths is not None:
             raise ValueError("smoothing with a lag gives no paths: leave out lag or n_paths")
     data = schedule_data(model, observations, checked, inputs)
+    model = data.start(model)
     rows = len(data.schedule.times)
     _require_room(model, n, rows, lag)
     history: History
