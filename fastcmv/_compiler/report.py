@@ -47,6 +47,14 @@ class Verdict(NamedTuple):
     reason: str
 
 
+class _Obstacles(NamedTuple):
+    """What LLVM's code of a function holds."""
+
+    calls: list[str]
+    allocates: bool
+    loops: bool
+
+
 def verdict(bound: Bound, tile: int) -> Verdict:
     if not bound.varies:
         return Verdict(True, "the same for all particles, so it is evaluated once")
@@ -59,12 +67,15 @@ def verdict(bound: Bound, tile: int) -> Verdict:
     if lanes_vectorised(loop) and not calls_libm(code):
         return Verdict(True, "in a vector loop")
 
-    causes = list(_causes(typed_form(compiled), code, set()))
+    # A call may be on a path that disappears once the arrays' lengths are known.
+    remaining = [name for name in slow_calls(code) if name in slow_calls(function_llvm(loop))]
+    obstacles = _Obstacles([*map(_readable, remaining)], builds_arrays(code), has_loop(code))
+    causes = list(_causes(typed_form(compiled), obstacles, set()))
     if any(cause in (_ARRAY, _LOOP) for _, cause in causes):
         causes = [*_branches(bound), *causes]
     start = typed_form(compiled).state.func_ir.loc
     causes = causes or list(_draws(typed_form(compiled)))
-    causes = causes or [(start, _call(_readable(name))) for name in slow_calls(code)]
+    causes = causes or [(start, _call(name)) for name in obstacles.calls[:1]]
     lines = (
         at(place.filename, place.line, cause) for place, cause in causes or [(start, _UNEXPLAINED)]
     )
@@ -86,19 +97,17 @@ def _expressions(typed: Typed) -> Iterator[Any]:
     return (each for each in assignments if isinstance(each.value, ir.Expr))
 
 
-def _causes(typed: Typed, code: str, seen: set[int]) -> Iterator[tuple[Any, str]]:
-    """The places, in a function and its helpers, that explain what the LLVM ``code`` holds."""
+def _causes(typed: Typed, obstacles: _Obstacles, seen: set[int]) -> Iterator[tuple[Any, str]]:
+    """The places, in a function and its helpers, that explain the obstacles."""
     seen.add(id(typed))
-    names = set(map(_readable, slow_calls(code)))
-    allocates = builds_arrays(code)
-    loops = has_loop(code)
+    names, allocates, loops = obstacles
     for each in _expressions(typed):
         value = each.value
         callee = typed.kinds[value.func.name] if value.op == "call" else None
         if isinstance(callee, types.Dispatcher):
             for helper in filter(is_users, callee.dispatcher.overloads.values()):
                 if id(typed_form(helper)) not in seen:
-                    yield from _causes(typed_form(helper), code, seen)
+                    yield from _causes(typed_form(helper), obstacles, seen)
         elif allocates and _is_new_array(typed, each):
             yield each.loc, _ARRAY
         elif callee is not None:

@@ -282,8 +282,9 @@ def _inner_product(a: Any, b: Any) -> float:
     if len(a) != len(b) or len(a) > _LONGEST_UNROLLED:
         return np.dot(np.ascontiguousarray(a), np.ascontiguousarray(b))
     total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
+    for i in range(_LONGEST_UNROLLED):  # LLVM unrolls this, and drops the rest once it knows a
+        if i < len(a):
+            total += a[i] * b[i]
     return total
 
 

@@ -27,6 +27,7 @@ from fastcmv._compiler.passes import (
     call_in_place_of,
     compiler_with,
     jit_as_users,
+    operands_of,
     return_last_argument,
     typed_call_in_place_of,
 )
@@ -46,6 +47,7 @@ from fastcmv._compiler.stand_ins import (
 from fastcmv._kernels import maths
 from fastcmv._numba.compat import constant_of, definition_of
 from fastcmv._numba.jit import OPTIONS, inlined
+from fastcmv._numba.lowering import interleave_loop
 
 _POWERS = (operator.pow, operator.ipow)
 MAY_OVERFLOW = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift)
@@ -143,10 +145,52 @@ def swap_constructor(state: Any, block: Any, assignment: Any) -> None:
                 call_in_place_of(block, assignment, stand_in, list(value.args))
 
 
+def _global_value(function_ir: Any, variable: Any) -> Any:
+    """What a name such as ``np.array`` stands for, or None."""
+    source = definition_of(function_ir, variable)
+    if isinstance(source, ir.Expr) and source.op == "getattr":
+        return getattr(_global_value(function_ir, source.value), source.attr, None)
+    return source.value if isinstance(source, ir.Global | ir.FreeVar) else None
+
+
+def _calls_a_density(function_ir: Any, statement: Any) -> bool:
+    call = getattr(statement, "value", None)
+    if not (isinstance(call, ir.Expr) and call.op == "call"):
+        return False
+    return getattr(_global_value(function_ir, call.func), "__module__", "") == "fastcmv.logpdf"
+
+
+def _spare_an_array(state: Any, assignment: Any) -> None:
+    """``np.array([a, b])`` becomes a tuple if only `logpdf` reads it, which takes either."""
+    function_ir = state.func_ir
+    call = assignment.value
+    if not (call.op == "call" and len(call.args) == 1 and not call.kws):
+        return
+    items = definition_of(function_ir, call.args[0])
+    is_list = isinstance(items, ir.Expr) and items.op == "build_list"
+    if not (is_list and items.items and _global_value(function_ir, call.func) is np.array):
+        return
+    if any(
+        getattr(definition_of(function_ir, each), "op", "") == "build_list" for each in items.items
+    ):
+        return  # a matrix, whose rows would stay lists
+    statements = [each for block in function_ir.blocks.values() for each in block.body]
+    (building,) = (each for each in statements if getattr(each, "value", None) is items)
+
+    def readers(source: Any) -> list[Any]:
+        return [each for each in statements if source.target in operands_of(each)]
+
+    only_densities = all(_calls_a_density(function_ir, each) for each in readers(assignment))
+    if only_densities and readers(building) == [assignment]:
+        building.value = ir.Expr.build_tuple(items.items, items.loc)
+        assignment.value = ir.Expr.build_tuple(items.items, items.loc)
+
+
 def _swap_operator(state: Any, block: Any, assignment: Any) -> None:
     """Before types are known: call stand-ins in place of operators."""
     unshare_operand(state, block, assignment)
     swap_constructor(state, block, assignment)
+    _spare_an_array(state, assignment)
     old = assignment.value
     if old.op.endswith("binop") and (new := scalar_operator(state.func_ir, old.fn, old.rhs)):
         call_in_place_of(block, assignment, new, [old.lhs, old.rhs])
@@ -198,7 +242,21 @@ def _follow_numpy(state: Any, block: Any, assignment: Any) -> None:
 
 @functools.cache
 def _pipeline(lower: Any) -> Any:
-    return compiler_with(lower, _swap_operator, _follow_numpy)
+    class Unrollable(lower):
+        """Keeps each loop whole until it is inlined, and its length, say ``len(p.v)``, is known.
+
+        LLVM would else split it into a part that takes several items a turn and a remainder, and
+        then never unroll either in full.
+        """
+
+        def lower_block(self, block: Any) -> None:
+            super().lower_block(block)
+            branch = self.builder.block.terminator
+            if branch.opname == "br" and branch.operands[-1].is_terminated:  # it goes back
+                interleave_loop(branch, 0, "llvm.loop.unroll.runtime.disable")
+
+    Unrollable.__name__ += lower.__name__  # which names its passes
+    return compiler_with(Unrollable, _swap_operator, _follow_numpy)
 
 
 @functools.cache

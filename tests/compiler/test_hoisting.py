@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fastcmv as fc
+from fastcmv._compiler.stand_ins import _interpolate
 
 X = np.linspace(-2, 2, 70)
 ONE_STEP = fc.Observations.from_increments([0.0], dt=1.0)
@@ -49,10 +50,32 @@ def idioms(x, p):
     return np.logaddexp(x, p.a) + pow(abs(x), p.a) + pow(x, 2) + np.interp(x, KNOTS, VALUES)
 
 
-@pytest.mark.parametrize("function", [shared_work, idioms])
+def horner(x, p):
+    total = 0.0
+    for coefficient in p.v:
+        total = total * x + coefficient
+    return total * (p.v @ p.v)
+
+
+def short_loops(x, p):
+    errors = np.array([x - 1, np.sin(x)])
+    return horner(x, p) + fc.logpdf.multivariate_normal(errors, np.zeros(2), p.cov)
+
+
+@pytest.mark.parametrize("function", [shared_work, idioms, short_loops])
 def test_it_is_a_vector_loop_with_pythons_values(function):
     assert_as_in_python(function)
     assert fc.explain_speed(model_of(function), ONE_STEP)["transition"].vectorised
+
+
+def test_a_term_of_each_particle_is_not_taken_for_a_shared_one():
+    def move(x, m, out, scale=2.0):
+        out[0] = math.gamma(scale + m.mean) * m.rank + np.arange(3.0).sum() * x
+
+    measure = {"mean": fc.Mean(lambda x: x * x), "rank": fc.Rank()}
+    model = fc.Model(transition=move, measure=measure, initial=fc.Cloud(X))
+    expected = math.gamma(2 + np.mean(X * X)) * np.arange(1, 71) / 70 + 3 * X
+    np.testing.assert_allclose(fc.run_filter(model, ONE_STEP, len(X)).final.x, expected)
 
 
 def double(a):
@@ -105,8 +128,6 @@ def test_what_raises_in_python_still_raises(function):
 
 @pytest.mark.parametrize("length", [1, 2, 3, 7])
 def test_interpolation_is_numpys_at_knots_and_infinities(length):
-    from fastcmv._compiler.stand_ins import _interpolate
-
     knots = KNOTS[:length]
     for values in (VALUES * 1.0, np.array([1, np.inf, np.inf, 2, -np.inf, 0, np.nan])):
         for x in (*X, *KNOTS, np.nan, np.inf, -np.inf):

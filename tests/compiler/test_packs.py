@@ -81,7 +81,7 @@ def test_out_starts_at_zero_and_may_be_a_matrix():
 
     model = fc.Model(common_diffusion=common, initial=fc.Cloud(X))
     path = fc.Observations.from_increments([[0.5, 2.0]] * 2, dt=1.0)
-    moved = fc.run_filter(model, path, len(X)).final.x
+    moved = fc.run_filter(model, path, len(X), dt=1.0).final.x
     np.testing.assert_allclose(moved, X * np.array([1.5, 3, 1.5, 3, 1.5]) ** 2)
     assert "64" in fc.explain_speed(model, path)["common_diffusion"].reason
 
