@@ -63,9 +63,12 @@ class Emitter:
                 self._failure = (number, position, bound.function.name)
                 self._evaluate(bound, WORD(row))
             latch = builder.block
-        mark_lane_loop(latch.terminator, (each.compiled for *_, each in functions))
+        called = [
+            self._compiled(each)[0] if self.width == 1 else each.compiled for *_, each in functions
+        ]
+        mark_lane_loop(latch.terminator, called)
         if self.width == 1:
-            code = "".join(function_llvm(each.compiled) for *_, each in functions)
+            code = "".join(map(function_llvm, called))
             vectorise_draws(self._context, latch.terminator, calls(code))
         self._raise_postponed()
         with builder.goto_block(self._before_loop):

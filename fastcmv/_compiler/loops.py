@@ -19,7 +19,7 @@ from fastcmv._compiler.binding import Bound, raised_by
 from fastcmv._compiler.emitter import REFUSAL_AT, Emitter
 from fastcmv._compiler.frame import Frame, Generator, Scope, Slot, TileLoop
 from fastcmv._compiler.hoisting import HoistingEmitter, split
-from fastcmv._compiler.inspection import is_straight
+from fastcmv._compiler.inspection import builds_arrays, is_straight
 from fastcmv._compiler.rng.calls import DrawError
 from fastcmv._errors import ModelError
 from fastcmv._numba.compat import function_llvm, global_compiler_lock
@@ -29,6 +29,7 @@ LOOP_TYPES = (Frame._numba_type_, types.Array(types.float64, 2, "C"))
 FAILURE_WORDS = REFUSAL_AT + 2  # the length of Frame.failure
 
 _LOOPS: dict[int, Sequence[Bound]] = {}  # each loop's functions, by its number
+_PADDED: set[Bound] = set()  # the functions that have been given a padded loop
 _numbers = itertools.count(1)
 
 
@@ -40,8 +41,9 @@ def emitter_for(bound: Bound, padded: bool = True) -> type[Emitter]:
     one_at_a_time = HoistingEmitter if parts else Emitter
     slots = [each for _, each in bound.arguments if isinstance(each, Slot)]
     draws = any(isinstance(each, Generator) for _, each in bound.arguments)
-    has_vectors = draws or any(slot.varies and slot.shape for slot in slots)
-    if not (padded and has_vectors) or (parts and is_straight(function_llvm(parts.body))):
+    code = function_llvm(parts.body if parts else bound.compiled)
+    has_vectors = draws or builds_arrays(code) or any(slot.varies and slot.shape for slot in slots)
+    if not (padded and has_vectors) or is_straight(code):
         return one_at_a_time
     from fastcmv._compiler.packs.functions import PackEmitter, on_packs  # slow to import
 
@@ -87,7 +89,13 @@ def compiled_loop(functions: tuple[Bound, ...], tile: int, padded: bool) -> Any:
     dispatcher = numba.njit(**OPTIONS, no_cpython_wrapper=True)(loop)
     dispatcher.compile(LOOP_TYPES)
     _LOOPS[number] = functions
+    _PADDED.update(functions if padded else ())
     return dispatcher
+
+
+def runs_on_packs(bound: Bound) -> bool:
+    """Of a function whose loops have been compiled."""
+    return emitter_for(bound, bound in _PADDED).width > 1
 
 
 def _when(name: str, scope: Scope) -> str:

@@ -23,7 +23,7 @@ from fastcmv._compiler.inspection import (
     slow_calls,
 )
 from fastcmv._compiler.invariants import called
-from fastcmv._compiler.loops import LOOP_TYPES, compiled_loop, emitter_for
+from fastcmv._compiler.loops import LOOP_TYPES, compiled_loop, runs_on_packs
 from fastcmv._compiler.passes import Typed, is_users, typed_form
 from fastcmv._numba.compat import compute_cfg_from_blocks, function_llvm
 from fastcmv._numba.structs import StructType
@@ -58,7 +58,7 @@ class _Obstacles(NamedTuple):
 def verdict(bound: Bound, tile: int) -> Verdict:
     if not bound.varies:
         return Verdict(True, "the same for all particles, so it is evaluated once")
-    if emitter_for(bound).width > 1:
+    if runs_on_packs(bound):
         return Verdict(True, "64 particles at a time")
     parts = split(bound)
     compiled = parts.body if parts else bound.compiled

@@ -62,7 +62,12 @@ def short_loops(x, p):
     return horner(x, p) + fc.logpdf.multivariate_normal(errors, np.zeros(2), p.cov)
 
 
-@pytest.mark.parametrize("function", [shared_work, idioms, short_loops])
+def mixture(x, p):
+    weights = np.exp(-((x - p.v) ** 2))
+    return weights @ p.v / weights.sum()
+
+
+@pytest.mark.parametrize("function", [shared_work, idioms, short_loops, mixture])
 def test_it_is_a_vector_loop_with_pythons_values(function):
     assert_as_in_python(function)
     assert fc.explain_speed(model_of(function), ONE_STEP)["transition"].vectorised

@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 import fastcmv
 from fastcmv import logpdf
-from fastcmv._compiler.binding import Bound, tuple_type, type_of
+from fastcmv._compiler.binding import Bound, part_read, tuple_type, type_of
 from fastcmv._compiler.copying import module_with
 from fastcmv._compiler.emitter import Emitter
 from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
@@ -88,7 +88,7 @@ def on_packs(bound: Bound) -> tuple[Any, dict[str, Any]] | None:
 
     def kind(name: str) -> Any:
         if name in given:
-            return _pack_type(given[name])
+            return _pack_type(part_read(function, name, given[name]))
         if name == "out" and function.names("out"):
             return PackArray(FLOATS, len(bound.out_shape))
         return numba.typeof(defaults[name])
