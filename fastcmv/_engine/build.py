@@ -7,7 +7,9 @@ import numpy as np
 
 from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import Scope
+from fastcmv._compiler.function import UserFunction
 from fastcmv._compiler.loops import tile_loop
+from fastcmv._compiler.reading import components_read
 from fastcmv._engine import euler
 from fastcmv._engine.accumulators import add_accumulators
 from fastcmv._engine.bound_model import BoundModel, flat_params, size_of
@@ -21,7 +23,7 @@ from fastcmv._engine.run import Motion, Path, Run
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import room_for
 from fastcmv._measure.sums import merge, sum_tile
-from fastcmv._numba.arrays import aligned_zeros
+from fastcmv._numba.arrays import Integers, aligned_zeros
 
 
 def build_run(
@@ -113,6 +115,14 @@ _TASK_LISTS = (
 )
 
 
+def _normals_read(bound: BoundModel, name: str) -> Integers:
+    """The components of ``z`` that a function reads. No others are drawn."""
+    function = bound.model.parts.get(name)
+    size = bound.particles.components
+    read = components_read(function, "z", size) if isinstance(function, UserFunction) else []
+    return np.array(read, np.int64)
+
+
 def _motion(parts: RunParts) -> Motion:
     bound = parts.bound
     model = bound.model
@@ -124,12 +134,14 @@ def _motion(parts: RunParts) -> Motion:
         drift=parts.coefficient(bound.like_state("drift"), d),
         diffusion=parts.coefficient(diffusion, d, sources),
         transition=parts.coefficient(bound.like_state("transition"), d, by_particle=True),
-        transition_normals=d * model.names("transition", "z"),
+        transition_normals=_normals_read(bound, "transition"),
         after_step=parts.loop(bound.like_state("after_step")),
-        after_step_normals=d * model.names("after_step", "z"),
+        after_step_normals=_normals_read(bound, "after_step"),
         normals=parts.normals,
     )
     motion.diffusion.diagonal = not is_matrix
+    if model.has("transition"):
+        sources = int(max(motion.transition_normals, default=-1)) + 1
     parts.noise_sources = sources
     parts.move = euler.transition_move if model.has("transition") else euler.euler_move
     if model.names("after_step", "previous"):
@@ -244,7 +256,7 @@ def _allocate(parts: RunParts, motion: Motion) -> None:
             particles.ancestors = np.zeros(particles.n * bool(parts.resample), np.int64)
     particles.add_workers(
         scratch=max(parts.scratch_rows, terms.scratch_rows, d),
-        z=max(motion.transition_normals, motion.after_step_normals),
+        z=d * (bound.model.names("transition", "z") or bound.model.names("after_step", "z")),
         previous=d * bound.model.names("after_step", "previous"),
         point=max(parts.point_size, terms.point_size),
     )

@@ -80,7 +80,7 @@ def _move_in_one_pass(motion: Motion, worker: Worker) -> None:
 def transition_move(run: Run, worker: Worker) -> None:
     """X = transition(X, ξ), for a model that has its own step in place of Euler's."""
     motion = run.motion
-    for component in range(motion.transition_normals):
+    for component in motion.transition_normals:
         motion.normals(worker.z[component], worker, component)
     evaluate_coefficients(motion, worker)
     copy_rows(worker.x, worker.scratch[motion.transition.first :], worker.lanes)
@@ -97,7 +97,7 @@ def apply_after_step(run: Run, worker: Worker) -> None:
     """X = after_step(X)"""
     motion = run.motion
     require_finite(worker)  # clipping could hide a NaN
-    for component in range(motion.after_step_normals):
+    for component in motion.after_step_normals:
         z = worker.z[component]
         draw_normals(z, worker, Purpose.AFTER_STEP.value, worker.scope.step, component)
     if motion.after_step:

@@ -30,9 +30,9 @@ class Motion(Struct):
     drift: Coefficient
     diffusion: Coefficient
     transition: Coefficient
-    transition_normals: int  # how many it reads as z
+    transition_normals: Integers1  # the components of z that it reads
     after_step: TileLoop | None
-    after_step_normals: int
+    after_step_normals: Integers1
     normals: Normals
 
 

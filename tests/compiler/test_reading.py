@@ -57,3 +57,20 @@ def test_a_thousand_parameters():
     params = {f"a{i}": float(i) for i in range(1000)} | {"c": 0.5}
     model = fc.Model(transition=lambda x, p: x + helper(p.a998, p), initial=1.0, params=params)
     np.testing.assert_array_equal(fc.run_filter(model, ONE_STEP, 2).final.x, 500.0)
+
+
+def test_the_normals_that_are_read_keep_their_bits():
+    def final(function, **options):
+        model = fc.Model(transition=function, after_step=function, initial=np.zeros(3))
+        return fc.run_filter(model, ONE_STEP, 1024, seed=1, **options).final.x
+
+    def reads_two(x, z):
+        return x[0] + z[2], x[1], x[2] + z[1]
+
+    def unpacks_all(x, z):
+        _, second, third = z
+        return x[0] + third, x[1], x[2] + second
+
+    np.testing.assert_array_equal(final(reads_two), final(unpacks_all))
+    covariance = np.cov(final(reads_two, qmc=True).T)
+    np.testing.assert_allclose(covariance, np.diag([2, 0, 2]), atol=0.3)  # 3.4 standard errors

@@ -120,9 +120,9 @@ def _dimensions(parts: RunParts, motion: Motion) -> Integers:
     path = parts.path
     counts = {name: n * parts.bound.model.names(name, "rng") for name, n in _RNG_DRAWS.items()}
     draws = {
-        Purpose.MOVE: _sources(motion.diffusion) or range(motion.transition_normals),
+        Purpose.MOVE: _sources(motion.diffusion) or motion.transition_normals.tolist(),
         Purpose.BRIDGE: range(parts.bound.channels if path.common.columns else 0),
-        Purpose.AFTER_STEP: range(motion.after_step_normals),
+        Purpose.AFTER_STEP: motion.after_step_normals.tolist(),
         Purpose.UNSEEN: range(path.common.columns),
         Purpose.MOVE_RNG: range(counts["transition"]),
         Purpose.AFTER_STEP_RNG: range(counts["after_step"]),
