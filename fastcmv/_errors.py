@@ -21,4 +21,4 @@ class FilterError(RuntimeError):
 
 
 class DegeneracyWarning(RuntimeWarning):
-    """A few particles carry nearly all the weight, so the estimates are unreliable."""
+    """A few particles, or the copies of a few, carry nearly all the weight: the answer is off."""

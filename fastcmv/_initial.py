@@ -89,6 +89,10 @@ class Initial:
             points = points[max(span.start - first, 0) : span.stop - first]
             yield cloud.x[np.searchsorted(levels[:-1], points, "right")]
 
+    def draw(self, rng: "np.random.Generator", n: int, params: Names) -> Floats | None:
+        """``n`` states from this very generator; None for a cloud."""
+        return self._sampler and self._sampler(lambda: rng, n, params)
+
     def _require_repeat(self, block: Floats, again: Floats) -> None:
         if not np.array_equal(block, again):
             raise ModelError(

@@ -29,7 +29,8 @@ class Result:
     ess: Floats  # the effective sample size, 1 / Σ w²
     resampled: NDArray[np.bool_]
     guided: NDArray[np.bool_]  # the moves to this row were steered by its data
-    jittered: NDArray[np.bool_]  # the copies that its resampling made were spread
+    jittered: NDArray[np.bool_]  # the particles were spread, on the way to this row or after it
+    degenerate: NDArray[np.bool_]  # too few particles, or families of them, stand for the law
     log_mass: Floats  # of the unnormalised (Zakai) measure
     log_likelihood: float  # the log-density of all the data so far
     records: dict[str, Floats]
@@ -46,7 +47,7 @@ class Result:
 
     def take(self, rows: Any) -> "Result":
         """The same result with only these rows."""
-        names = ("times", *_COLUMNS, "guided", "jittered", "index")
+        names = ("times", *_COLUMNS, "guided", "jittered", "degenerate", "index")
         columns = {name: getattr(self, name) for name in names}
         changes = {name: column[rows] for name, column in columns.items() if column is not None}
         records = {name: column[rows] for name, column in self.records.items()}

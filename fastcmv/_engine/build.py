@@ -14,7 +14,9 @@ from fastcmv._engine import euler
 from fastcmv._engine.accumulators import add_accumulators
 from fastcmv._engine.bound_model import BoundModel, flat_params, size_of
 from fastcmv._engine.coefficients import Coefficient
+from fastcmv._engine.diagnosis import degenerate_ess
 from fastcmv._engine.jitter import jitter_passes, mark_jittered
+from fastcmv._engine.methods.watch import add_watch
 from fastcmv._engine.options import Options
 from fastcmv._engine.parts import UNSTABLE, Plugin, RunParts
 from fastcmv._engine.path_noise import prepare_path
@@ -66,6 +68,8 @@ def build_run(
         add_kalman(parts)
     _add_laws(parts)
     _add_shorter_steps(parts)
+    if options.method == "guided" or (parts.resample and options.method in ("auto", "bootstrap")):
+        add_watch(parts, has_plugins=bool(plugins))
 
     if parts.update_before_move:
         parts.before_move.append(parts.update_before_move)
@@ -93,6 +97,7 @@ def build_run(
         sums_whole_state=bound.sums_whole_state,
         finishes_rows_apart=parts.finishes_rows_apart,
         least_ess=options.least_ess(parts.ess_threshold),
+        degenerate_ess=degenerate_ess(particles.whole),
         memory=np.zeros(size_of(bound.remembered)),
         accumulators=accumulators,
         **{name: tasks for name in _TASK_LISTS if (tasks := getattr(parts, name))},

@@ -88,20 +88,33 @@ def explain_failure(particles: Particles, model: Model, measure: Mapping[str, Sl
     return ""
 
 
+def degenerate_ess(n_particles: int) -> float:
+    """Below this effective sample size, the mean is off by about half a standard deviation."""
+    return min(5.0, n_particles ** (1 / 3))
+
+
 def warn_of_collapse(result: Result, options: Options, whose: str = "") -> None:
-    """The weights have collapsed where the effective sample size is below the cube root of N."""
-    n = options.n_particles
-    if not len(result) or result.ess[result.ess.argmin()] >= n ** (1 / 3):
+    """Say where the run first lost the law, and what to try."""
+    if not result.degenerate.any():
         return
-    row = int(np.argmax(result.ess < n ** (1 / 3)))
-    resamples = options.resample is not None
-    cure = "Check the data there, or use more particles" if resamples else "Turn resampling on"
-    warnings.warn(
-        f"{whose}the weights collapsed at t = {result.times[row]:.6g}: an effective sample "
-        f"size of {result.ess[row]:.3g} out of {n} particles. {cure}",
-        DegeneracyWarning,
-        stacklevel=_level_of_the_user(),
-    )
+    row = int(result.degenerate.argmax())
+    n = options.n_particles
+    where = f"at t = {result.times[row]:.6g}"
+    if result.ess[row] < degenerate_ess(n):
+        fault = (
+            f"the weights collapsed {where}: an effective sample size of {result.ess[row]:.3g} "
+            f"out of {n} particles"
+        )
+    else:
+        fault = f"resampling had drained the cloud {where}: its {n} particles are copies of a few"
+    if options.resample is None:
+        cure = "Turn resampling on"
+    elif options.method != "auto" or options.jitter is not None:
+        cure = 'Try the defaults method="auto" and jitter=None, or more particles'
+    else:
+        cure = 'Check the data and the noises there, or try more particles or method="kalman"'
+    message = f"{whose}{fault}. The run has lost the law there. {cure}"
+    warnings.warn(message, DegeneracyWarning, stacklevel=_level_of_the_user())
 
 
 def _level_of_the_user() -> int:

@@ -24,7 +24,16 @@ from fastcmv._engine.options import Options
 from fastcmv._engine.parts import Plugin
 from fastcmv._engine.population.choice import MEMBERS, Population, choose_population
 from fastcmv._engine.progress import Progress, in_slices
-from fastcmv._engine.run import ESS, GUIDED, JITTERED, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
+from fastcmv._engine.run import (
+    DEGENERATE,
+    ESS,
+    GUIDED,
+    JITTERED,
+    LOG_LIKELIHOOD,
+    LOG_MASS,
+    RESAMPLED,
+    VALUES,
+)
 from fastcmv._engine.step import advance, reset, rewind
 from fastcmv._errors import FilterError
 from fastcmv._kernels.memory import Budget, room_for
@@ -32,6 +41,7 @@ from fastcmv._kernels.seeds import Stream, stream_key
 from fastcmv._measure.particles import Particles, read_tiles, write_tiles
 from fastcmv._model import Model
 from fastcmv._numba.arrays import Floats
+from fastcmv._numba.callbacks import passing_on
 from fastcmv._numba.pacing import paced
 from fastcmv._numba.threads import WORK_PER_THREAD, reserve_threads
 from fastcmv._result import Result
@@ -106,7 +116,7 @@ class Engine:
         self.options = options
         self.seed = seed
         self._stream = stream
-        self._columns = data.columns
+        self._data = data
         self._varying_params = varying_params
         key = stream_key(seed, stream)
         admit = None if lender else functools.partial(require_room_for_run, model, options, 0)
@@ -124,14 +134,29 @@ class Engine:
                 model, self.particles, data, options.record, lending, varying_params, population
             )
             self.run, parts = build_run(self.bound, options, plugins)
+            if parts.watch:
+                parts.watch.connect(self, parts)
         self.scope = self.particles.scope
-        self._parts = parts
+        self.parts = parts
         # Of one step, in moves of one component of one particle.
         extra_work = parts.update_cost + self.bound.terms.work_per_particle - 1
         self.work: float = self.particles.n * (self.particles.components + extra_work)
         if population:
             population.connect(self)
         self._reset()
+
+    def borrower(self, options: Options, particles: Particles, plugin: Plugin) -> "Engine":
+        """An engine for the same model and data on another cloud, with this one's terms."""
+        return Engine(
+            self.model,
+            options,
+            self._data,
+            self.seed,
+            particles=particles,
+            plugins=[plugin],
+            lender=self,
+            varying_params=self._varying_params,
+        )
 
     def _reset(self, start: Snapshot | None = None) -> None:
         """The population's members are drawn, unless they are to come from ``start``."""
@@ -209,7 +234,7 @@ class Engine:
             # The table, and the result's copy of it.
             with room_for(2.0 * lines * rows, f"a result of {rows} rows"):
                 run.table = np.empty((lines, rows))
-            for task in self._parts.on_load:
+            for task in self.parts.on_load:
                 task(schedule)
 
     def walk(
@@ -251,7 +276,7 @@ class Engine:
     def explaining(self) -> Iterator[None]:
         """Give the errors of compiled code their time, their cause and the rows so far."""
         try:
-            with naming_the_function(self.particles.workers):
+            with naming_the_function(self.particles.workers), passing_on(self.parts.errors):
                 yield
         except FilterError as error:
             if error.time is not None:
@@ -283,13 +308,14 @@ class Engine:
             resampled=table[RESAMPLED].astype(bool),
             guided=table[GUIDED].astype(bool),
             jittered=table[JITTERED].astype(bool),
+            degenerate=table[DEGENERATE].astype(bool),
             log_mass=table[LOG_MASS],
             log_likelihood=table.item(LOG_LIKELIHOOD, -1) if rows else self._log_likelihood_before,
             records={name: column(slot) for name, slot in self.bound.records.items()},
             final=final.named(names) if names and isinstance(final, Cloud) else final,
             seed=self.seed,
             index=None if index is None else index[:rows],
-            columns=self._columns,
+            columns=self._data.columns,
             names=names,
             named_axes=self._named_axes if names else {},
         )
@@ -299,7 +325,7 @@ class Engine:
         return {name: term.state_axes for name, term in self.options.record.items()}
 
     def checked_result(self, final: Cloud | None) -> Result:
-        """`result`, with a warning if the weights collapsed."""
+        """`result`, with a warning if a row is degenerate."""
         result = self.result(final)
         warn_of_collapse(result, self.options)
         return result

@@ -28,6 +28,7 @@ def require_room_for_run(
         return
     what = f"n_particles = {particles.whole}"
     spare = particles.n * particles.components * bool(options.resample)
+    spare += particles.n * (particles.components + 1) * (options.method in ("auto", "guided"))
     with Budget(Budget.current()) as trial:
         trial.add(spare + snapshot_doubles(particles, snapshots), what)
         # Planning the terms writes to none of their memory. A fault in one is the run's to report.

@@ -24,6 +24,7 @@ from fastcmv._numba.arrays import Floats
 if TYPE_CHECKING:
     from fastcmv._engine.cells import CellGroups
     from fastcmv._engine.methods.sensor import SampleSensor
+    from fastcmv._engine.methods.watch import Watch
     from fastcmv._engine.qmc.ordering import Ordering
 
 ONE_STEP = 0.2  # the drift's rate × step up to which Euler's step counts as accurate
@@ -86,6 +87,15 @@ class RunParts:
 
     # Over MPI, it makes a procedure that replaces an array by its sum over the ranks.
     pooled_sum: Callable[[Floats], Callable[[], None]] | None = None
+
+    # The remedies of ``method=``: see `methods.watch`.
+    watch: "Watch | None" = None
+    # In Python, with the row and the states from which its gap was crossed, if guiding moved those.
+    # A run that keeps ancestors, and has no such task, never moves them.
+    on_moved_starts: list[Callable[[int, Floats], None]] = field(default_factory=list)
+    stack_ranks: Callable[[Floats], Floats] = lambda own: own[None]  # of MPI, along a new axis
+    errors: list[BaseException] = field(default_factory=list)  # of procedures that run in Python
+
     finishes_rows_apart: bool = False  # from their last move, so the terms are known in between
     keeps_ancestors: bool = False  # in `Particles.ancestors`
     noise_sources: int = 0  # that `normals` is asked for

@@ -15,7 +15,7 @@ from fastcmv._numba.arrays import Floats1, Floats2, Floats3, Integers1
 from fastcmv._numba.structs import Struct
 
 # The first lines of a run's table. The state's mean and variance follow, and then the records.
-ESS, RESAMPLED, GUIDED, JITTERED, LOG_MASS, LOG_LIKELIHOOD, VALUES = range(7)
+ESS, RESAMPLED, GUIDED, JITTERED, DEGENERATE, LOG_MASS, LOG_LIKELIHOOD, VALUES = range(8)
 
 Task = Callable[["Run"], None]
 TileTask = Callable[["Run", Worker], None]
@@ -105,6 +105,7 @@ class Run(Struct):
     sums_whole_state: bool  # each step's sums would reveal a state that is not finite
     finishes_rows_apart: bool  # from their last move, so that the terms are known in between
     least_ess: float  # resample below it
+    degenerate_ess: float  # below it, a row is not to be trusted
     accumulators: Integers1  # the components that the model resets after a sample
 
     # The schedule, as in `Schedule`, and the results.

@@ -10,6 +10,7 @@ from typing import Any
 from fastcmv._engine.coefficients import refresh
 from fastcmv._engine.euler import require_finite
 from fastcmv._engine.run import (
+    DEGENERATE,
     ESS,
     GUIDED,
     JITTERED,
@@ -20,7 +21,7 @@ from fastcmv._engine.run import (
     Run,
 )
 from fastcmv._errors import FilterError
-from fastcmv._kernels.rows import add, add_scaled, all_finite, any_number, fill
+from fastcmv._kernels.rows import add, add_scaled, all_finite, any_number, copy, fill
 from fastcmv._measure.particles import select_tile
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
@@ -43,23 +44,29 @@ def advance(run: Run, steps: int) -> int:
 @kernel
 def step(run: Run) -> None:
     """Move once, if the next row is not reached yet; and if it then is, finish the row."""
+    move_and_weigh(run)
+    if run.ends_row:
+        record_row(run)
+        run_tasks(run.at_row, run)
+        _leave_row(run)
+    run_tasks(run.after_step, run)
+
+
+@inlined
+def move_and_weigh(run: Run) -> None:
+    """A step, as far as the new cloud and its terms."""
     moves = is_between_rows(run)
     run_tasks(run.before_terms, run)
     if moves or run.finishes_rows_apart:
         refresh_terms(run)
     if moves:
-        if run.choose_steps and _is_at_start_of_gap(run):
+        if run.choose_steps and is_at_start_of_gap(run):
             run.choose_steps(run)
         begin_move(run)
     _choose_phases(run, moves)
     run_tasks(run.before_step, run)
     run.sweep(run)  # move, weigh, and take the new cloud's terms
     run.particles.scope.step += moves
-    if run.ends_row:
-        _record_row(run)
-        run_tasks(run.at_row, run)
-        _leave_row(run)
-    run_tasks(run.after_step, run)
 
 
 @kernel
@@ -139,7 +146,7 @@ def is_between_rows(run: Run) -> bool:
 
 
 @inlined
-def _is_at_start_of_gap(run: Run) -> bool:
+def is_at_start_of_gap(run: Run) -> bool:
     return run.substep == 0 and run.segment == run.segments[run.row]
 
 
@@ -152,12 +159,25 @@ def refresh_terms(run: Run) -> None:
 
 
 @inlined
+def lend_terms(lender: Run, borrower: Run) -> None:
+    """Give another cloud the measure terms of this one."""
+    run_tasks(lender.before_terms, lender)
+    run_tasks(borrower.before_terms, borrower)
+    run_tasks(lender.before_terms, lender)
+    run_tasks(borrower.before_terms, borrower)
+    refresh_terms(lender)
+    copy(borrower.particles.scope.values[: lender.n_measured], lender.particles.scope.values)
+    for i in range(len(lender.each_step.probes)):
+        lender.each_step.probes[i](borrower.particles)
+
+
+@inlined
 def begin_move(run: Run) -> None:
     """Set the clock to the end of the next step, and evaluate what the particles share."""
     scope = run.particles.scope
     segment = run.segment
     steps = run.steps[segment]
-    run.opens_gap = _is_at_start_of_gap(run)
+    run.opens_gap = is_at_start_of_gap(run)
     run.plain_step = True
     run.substep += 1
     ends_segment = run.substep == steps
@@ -194,12 +214,13 @@ def _choose_phases(run: Run, moves: bool) -> None:
 
 
 @inlined
-def _record_row(run: Run) -> None:
+def record_row(run: Run) -> None:
     scope = run.particles.scope
     column = run.table[:, run.row]
     column[ESS] = run.particles.ess
     column[RESAMPLED] = bool(run.resample) and run.particles.ess < run.least_ess
     column[GUIDED] = column[JITTERED] = False  # until a remedy says otherwise
+    column[DEGENERATE] = run.particles.ess < run.degenerate_ess
     column[LOG_MASS] = run.log_mass
     column[LOG_LIKELIHOOD] = run.log_likelihood
     for i in range(len(column) - VALUES):

@@ -19,7 +19,7 @@ from fastcmv._engine.progress import Progress, check_progress
 from fastcmv._engine.run import Run
 from fastcmv._errors import ModelError
 from fastcmv._kernels.maths import erfc, where
-from fastcmv._kernels.rows import add_scaled
+from fastcmv._kernels.rows import add_scaled, fill
 from fastcmv._kernels.seeds import Stream, generator, settle_seed, stream_key
 from fastcmv._kernels.weights import exponentiate
 from fastcmv._measure.particles import Worker, select_tile
@@ -114,9 +114,10 @@ def _predict(prediction: _Prediction, run: Run) -> None:
     """Before an observation is weighed, fill its row of ``tails``."""
     if run.weights_change:
         parallel_for(_predict_tiles, run.particles.threads, (prediction, run))
-        for tile in range(len(prediction.by_tile)):
-            for channel in range(prediction.by_tile.shape[1]):
-                tails = prediction.tails[run.row, channel]
+        for channel in range(prediction.by_tile.shape[1]):
+            tails = prediction.tails[run.row, channel]
+            fill(tails, 0.0)  # a guided row is taken more than once
+            for tile in range(len(prediction.by_tile)):
                 add_scaled(tails, 1.0, prediction.by_tile[tile, channel])
 
 

@@ -1,9 +1,7 @@
 """The ordinary engine on one rank's share, with an exchange wherever it reads the whole cloud."""
 
-import contextlib
-import ctypes
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,9 +29,9 @@ from fastcmv._model import Model
 from fastcmv._mpi import binned, quantiles
 from fastcmv._mpi.ranks import Ranks
 from fastcmv._mpi.resampling import Resampling
-from fastcmv._numba.arrays import Integers, Integers1
+from fastcmv._numba import callbacks
+from fastcmv._numba.arrays import Integers
 from fastcmv._numba.jit import kernel
-from fastcmv._numba.procedures import MachineCode
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import parallel_for
 
@@ -72,27 +70,20 @@ class RankEngine(Engine):
     """``edges`` says where each rank's share begins, and ends with N."""
 
     def __init__(self, ranks: Ranks, edges: Integers, *arguments: Any, **options: Any) -> None:
-        self._errors: list[BaseException] = []
-        join = functools.partial(_join_ranks, ranks, edges, self._errors)
+        join = functools.partial(_join_ranks, ranks, edges)
         super().__init__(*arguments, **options, plugins=[join])
 
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        with super().explaining():
-            try:
-                yield
-            except _ExchangeFailed:  # with no error, ctypes swallowed a Ctrl-C as the call began
-                raise self._errors.pop() if self._errors else KeyboardInterrupt from None
 
-
-def _join_ranks(ranks: Ranks, edges: Integers, errors: list[Any], parts: RunParts) -> None:
+def _join_ranks(ranks: Ranks, edges: Integers, parts: RunParts) -> None:
     """The plugin: all that reads the whole cloud gets a twin that asks the other ranks."""
     bound = parts.bound
     particles = bound.particles
     particles.scope.origin = edges[ranks.rank]
+    parts.stack_ranks = ranks.stack
+    errors = parts.errors
 
     def in_python(work: Callable[[], None]) -> Callable[[], None]:
-        return functools.partial(_call_python, _InPython(work, errors))
+        return callbacks.in_python(work, errors)
 
     @functools.cache  # the two stages share passes
     def pooled(procedure: Any) -> Callable[[], None]:
@@ -127,43 +118,6 @@ def _pooled_pass(ranks: Ranks, task: Pass, terms: TermPlanner) -> Callable[[], N
         RegressionPass: binned.PooledRegression,
     }
     return twins[type(task)](ranks, task)
-
-
-# From the compiled step into Python, where mpi4py is
-
-
-class _ExchangeFailed(Exception):
-    """Stands in for an exception on its way through compiled code."""
-
-
-class _InPython(Struct):
-    callback: Callable[[], None]
-    done: Integers1
-
-    def __init__(self, work: Callable[[], None], errors: list[BaseException]) -> None:
-        """An exception from ``work`` goes to ``errors``, and the step raises `_ExchangeFailed`."""
-        done = np.zeros(1, np.int64)  # an array, so that the callback closes no cycle through self
-
-        @ctypes.CFUNCTYPE(ctypes.c_int32)
-        def guarded() -> int:
-            try:
-                work()
-                done[0] = 1
-            except BaseException as error:
-                errors.append(error)
-            return 0
-
-        self._guarded = guarded
-        address = ctypes.c_void_p.from_buffer(guarded).value or 0
-        super().__init__(callback=MachineCode(address), done=done)
-
-
-@kernel
-def _call_python(call: _InPython) -> None:
-    call.done[0] = 0
-    call.callback()
-    if not call.done[0]:
-        raise _ExchangeFailed
 
 
 # Moments and weights of the whole cloud

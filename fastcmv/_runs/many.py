@@ -13,7 +13,7 @@ from fastcmv._engine.diagnosis import warn_of_collapse
 from fastcmv._engine.engine import Engine, ScheduledData
 from fastcmv._engine.population.choice import NoiseHidden, most_states
 from fastcmv._engine.progress import SLICE, Progress, check_progress, next_slice, progress_bar
-from fastcmv._engine.run import ESS
+from fastcmv._engine.run import DEGENERATE, ESS
 from fastcmv._numba.threads import MAX_THREADS, WORK_PER_THREAD, reserve_threads
 from fastcmv._result import Result
 from fastcmv._runs.batch import Batch, advance_batch
@@ -231,6 +231,7 @@ class _BatchRunner:
         for request, result in zip(group.requests, batch.results(), strict=True):
             queue.results[request.number] = result
         ess = batch.tables[:, ESS].min(axis=1)
+        ess[~batch.tables[:, DEGENERATE].any(axis=1)] = math.inf
         worst = int(ess.argmin())
         found = ess.item(worst), group.requests[worst].number, group
         queue.least_ess[group.structure] = min(queue.least_ess.get(group.structure, found), found)

@@ -18,7 +18,7 @@ from fastcmv._engine.noise import draw_normals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import noise_factor
 from fastcmv._engine.run import Run
-from fastcmv._engine.step import refresh_terms, run_tasks, step
+from fastcmv._engine.step import lend_terms, step
 from fastcmv._kernels.random import Purpose, fill_normals, whole_blocks
 from fastcmv._kernels.rows import copy, copy_rows, fill
 from fastcmv._measure.particles import Worker, select_tile
@@ -132,17 +132,6 @@ def _emit_sample(emitter: Emitter, truth: Run) -> None:
             emitter.data[truth.row, channel] = worker.scratch[channel, 0]
             emitter.levels[truth.row, channel] = worker.scratch[channel, 0]
             truth.levels[truth.row, channel] = worker.scratch[channel, 0]
-
-
-@inlined
-def lend_terms(lender: Run, borrower: Run) -> None:
-    """Give another cloud the measure terms of this one."""
-    run_tasks(lender.before_terms, lender)
-    run_tasks(borrower.before_terms, borrower)
-    refresh_terms(lender)
-    copy(borrower.particles.scope.values[: lender.n_measured], lender.particles.scope.values)
-    for i in range(len(lender.each_step.probes)):
-        lender.each_step.probes[i](borrower.particles)
 
 
 class GapStart(Struct):

@@ -22,7 +22,7 @@ from fastcmv._engine.options import Options
 from fastcmv._engine.parts import Plugin, RunParts
 from fastcmv._engine.progress import Progress, in_slices
 from fastcmv._engine.run import VALUES, Run
-from fastcmv._engine.step import step
+from fastcmv._engine.step import lend_terms, step
 from fastcmv._kernels.maths import where
 from fastcmv._kernels.memory import Budget, require_room
 from fastcmv._kernels.random import Purpose
@@ -36,7 +36,6 @@ from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.pacing import paced
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
-from fastcmv._runs.truth import lend_terms
 from fastcmv.kernels import wasserstein_1d
 from fastcmv.studies._grids import StepGrid, require_seen_noise
 

@@ -201,13 +201,14 @@ def test_a_simulation_past_the_limits_is_refused():
         fc.simulate(MODEL, 1, 1e-12)
 
 
-def test_a_scalar_run_takes_under_forty_bytes_a_particle():
+@pytest.mark.parametrize(("method", "most"), [("bootstrap", 40), ("auto", 56)])
+def test_a_scalar_run_takes_few_bytes_a_particle(method, most):
     model, n = fc.Model(diffusion=1, sensor=lambda x: x, initial=stats.norm()), 1_000_000
     fc.run_filter(model, DATA, 100_000, ess_threshold=1)
     tracemalloc.start()
     try:
-        fc.run_filter(model, DATA, n, ess_threshold=1)
-        assert 16 * n < tracemalloc.get_traced_memory()[1] < 40 * n
+        fc.run_filter(model, DATA, n, ess_threshold=1, method=method)
+        assert 16 * n < tracemalloc.get_traced_memory()[1] < most * n
     finally:
         tracemalloc.stop()
 

@@ -122,7 +122,9 @@ def retreat(backward: BackwardPass, rows: int) -> None:
         scope.step += history.gap_steps[row]
         # Jitter is no move of the model, so a jittered particle has no true ancestor.
         backward.drained = row > 0 and (
-            run.table[JITTERED, row - 1] != 0 or count_lineages(backward) < backward.least_lineages
+            run.table[JITTERED, row - 1] != 0
+            or history.moved_starts[row] != 0
+            or count_lineages(backward) < backward.least_lineages
         )
         if backward.drained:
             break

@@ -19,7 +19,7 @@ from fastcmv._inference.smoothing.markov_state import MarkovState, keep_state, m
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.rows import add_scaled, assign_affine, copy
 from fastcmv._measure.particles import Worker, select_tile
-from fastcmv._numba.arrays import Floats1, Floats2, Floats3, Integers1
+from fastcmv._numba.arrays import Floats, Floats1, Floats2, Floats3, Integers1
 from fastcmv._numba.jit import inlined, kernel
 from fastcmv._numba.threads import chunk_range, parallel_for
 
@@ -34,6 +34,7 @@ class WholeHistory(History):
     has_density: bool  # the model's step has one, as far as can be told before the run
     gap_steps: Integers1
     is_plain: Integers1  # the gap's first step has the model's densities, so it can be reconsidered
+    moved_starts: Integers1  # guiding has drawn the gap's starts again, so they have no ancestors
     # Of the cloud that a row leaves: its parents if it was resampled, else its float32 log-weights.
     links: Indices2
     # At the gap's start: the measure terms, the last Y, and the per-particle terms.
@@ -54,6 +55,7 @@ class WholeHistory(History):
         rows = len(schedule.times)
         self.gap_steps = steps_by_row(schedule)
         self.is_plain = np.zeros(rows, np.int64)
+        self.moved_starts = np.zeros(rows, np.int64)
         state = self.state = MarkovState(parts)
         is_kalman = parts.options.method == "kalman"
         self.has_density = _has_density(parts) and not is_kalman
@@ -72,6 +74,8 @@ class WholeHistory(History):
             self.allocate(parts, rows, rows, state.size, weighted=False)
             for name, height in heights.items():
                 setattr(self, name, np.empty((rows, height, n)))
+            if parts.options.method in ("auto", "guided"):  # written only at rows with a remedy
+                self.starts = np.empty((rows, d, n))
             self.links = np.empty((rows, n), np.int32)
             self.paths = np.empty((rows, d, n_paths))
         self.dampings = np.ones(rows)
@@ -80,8 +84,13 @@ class WholeHistory(History):
         parts.before_step.append(functools.partial(_before_step, self))
         parts.at_row.append(functools.partial(_at_row, self))
         parts.after_step.append(functools.partial(_after_step, self))
+        parts.on_moved_starts.append(self._keep_moved_starts)
         if is_kalman:
             state.follow_parents(parts)
+
+    def _keep_moved_starts(self, row: int, starts: Floats) -> None:
+        self.starts[row] = starts
+        self.moved_starts[row] = True
 
 
 def _has_density(parts: RunParts) -> bool:

@@ -113,13 +113,17 @@ class _ParticlePaths:
     def _can_rejoin(self, points: Floats, parents: Floats, anchors: Integers) -> bool:
         """If so, the anchors are now the sampler's choice."""
         sampling = self.sampling
-        if not self._history.is_plain[sampling.row] or self._run.table[JITTERED, sampling.row - 1]:
+        if not self._history.is_plain[sampling.row] or self._was_moved(sampling.row):
             return False
         for values, among in zip(points, parents, strict=True):
             if not np.square(values - among[anchors]).mean() < _CLOSE**2 * values.var():
                 return False
         sampling.chosen[0] = anchors
         return count_lineages(sampling) > _RECOVERED * sampling.least_lineages
+
+    def _was_moved(self, row: int) -> bool:
+        """Whether jitter or guiding changed the states from which the row's gap starts."""
+        return bool(self._run.table[JITTERED, row - 1] or self._history.moved_starts[row])
 
     def _weights(self, row: int) -> Floats:
         links = self._history.links[row]
@@ -133,7 +137,7 @@ class _ParticlePaths:
         parents = history.states[row - 1]
         if self._run.table[RESAMPLED, row - 1]:
             parents = parents.take(history.links[row - 1], axis=1)
-        if self._run.table[JITTERED, row - 1]:
+        if self._was_moved(row):
             kept = np.setdiff1d(range(history.starts.shape[1]), self._run.accumulators)
             parents = parents.copy()
             parents[kept] = history.starts[row, kept]

@@ -14,7 +14,20 @@ from fastcmv._numba.arrays import Floats
 _SHIFTS = 2**40  # the number of a block that no cloud has
 
 
-class LatticeGenerator(np.random.Generator):
+class InversionGenerator(np.random.Generator):
+    """Its usual draws are functions of the uniforms or normals that a subclass gives."""
+
+    def _uniforms(self, shape: tuple[int, ...]) -> Floats | None:
+        raise NotImplementedError
+
+    def _standard_normals(self, shape: tuple[int, ...]) -> Floats | None:
+        u = self._uniforms(shape)
+        if u is not None:
+            to_normals(u.reshape(-1))
+        return u
+
+
+class LatticeGenerator(InversionGenerator):
     """Draws for one block of particles, whose numbers in a cloud of ``whole`` are ``indexes``.
 
     A draw of shape (n,), (n, d) or (d, n) for n particles takes the lattice's next dimensions,
@@ -55,7 +68,7 @@ class LatticeGenerator(np.random.Generator):
             elif self._used < len(MULTIPLIERS):
                 fill_points(row, MULTIPLIERS[self._used], self._shifts[self._used], first)
             else:
-                row[:] = super().random(n).clip(2.0**-53)
+                row[:] = np.random.Generator.random(self, n).clip(2.0**-53)
             self._used += 1
         return np.ascontiguousarray(rows.T if shape[:1] == (n,) else rows).reshape(shape)
 
@@ -70,12 +83,9 @@ class LatticeGenerator(np.random.Generator):
         stride = next(each for each in itertools.count(nearest) if math.gcd(each, whole) == 1)
         start = (int(self._shifts[0]) + first * stride) % whole
         strata = (start + stride * np.arange(row.size)) % whole
-        row[:] = np.clip((strata + super().random(row.size)) / whole, 2.0**-53, 1 - 2.0**-53)
-
-
-def _normals(u: Floats) -> Floats:
-    to_normals(u.reshape(-1))
-    return u
+        row[:] = np.clip(
+            (strata + np.random.Generator.random(self, row.size)) / whole, 2.0**-53, 1 - 2.0**-53
+        )
 
 
 def _special() -> Any:
@@ -84,14 +94,17 @@ def _special() -> Any:
     return special
 
 
-# Each takes uniforms, and then the arguments of NumPy's method. Generator.multivariate_normal calls
+# Each takes normals, and then the arguments of NumPy's method. Generator.multivariate_normal calls
 # standard_normal.
+_OF_NORMALS: dict[str, Callable[..., Any]] = {
+    "standard_normal": lambda z, *_, **__: z,
+    "normal": lambda z, loc=0.0, scale=1.0, size=None: loc + scale * z,
+    "lognormal": lambda z, mean=0.0, sigma=1.0, size=None: np.exp(mean + sigma * z),
+}
+# These take uniforms.
 _QUANTILES: dict[str, Callable[..., Any]] = {
     "random": lambda u, *_, **__: u,
     "uniform": lambda u, low=0.0, high=1.0, size=None: low + np.subtract(high, low) * u,
-    "standard_normal": lambda u, *_, **__: _normals(u),
-    "normal": lambda u, loc=0.0, scale=1.0, size=None: loc + scale * _normals(u),
-    "lognormal": lambda u, mean=0.0, sigma=1.0, size=None: np.exp(mean + sigma * _normals(u)),
     "standard_exponential": lambda u, *_, **__: -np.log(u),
     "exponential": lambda u, scale=1.0, size=None: scale * -np.log(u),
     "laplace": lambda u, loc=0.0, scale=1.0, size=None: (
@@ -110,11 +123,12 @@ _QUANTILES: dict[str, Callable[..., Any]] = {
 
 
 def _by_inversion(name: str, quantile: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: LatticeGenerator, *arguments: Any, **named: Any) -> Any:
+    def method(self: InversionGenerator, *arguments: Any, **named: Any) -> Any:
         # NumPy's own draws check the arguments, and settle the shape and the type.
         independent = getattr(np.random.Generator, name)(self, *arguments, **named)
         draws = np.asarray(independent)
-        u = None if draws.dtype == np.float32 else self._uniforms(draws.shape)
+        source = self._standard_normals if name in _OF_NORMALS else self._uniforms
+        u = None if draws.dtype == np.float32 else source(draws.shape)
         if u is None:
             return independent
         spread = quantile(u, *arguments, **named)
@@ -125,5 +139,5 @@ def _by_inversion(name: str, quantile: Callable[..., Any]) -> Callable[..., Any]
     return method
 
 
-for _name, _quantile in _QUANTILES.items():
-    setattr(LatticeGenerator, _name, _by_inversion(_name, _quantile))
+for _name, _quantile in (_OF_NORMALS | _QUANTILES).items():
+    setattr(InversionGenerator, _name, _by_inversion(_name, _quantile))

@@ -351,6 +351,25 @@ def check_population():
     )
 
 
+def check_remedies():
+    """Sharp samples of a walk are guided, and its constant drift is jittered."""
+    model = fc.Model(
+        transition=lambda x, z, m: (x[0] + x[1] + z[0] + 0 * m.mean[0], x[1]),
+        sensor=lambda x: x[0],
+        sensor_noise=0.01,
+        initial=lambda rng, n: rng.normal(0, 3, (n, 2)),
+        measure={"mean": fc.Mean()},
+    )
+    y = np.random.default_rng(0).normal(0.5, 1, 120).cumsum()
+    result = fc.run_filter(model, fc.Observations.from_samples(y), N, seed=1, comm=COMM)
+    assert_same_on_all_ranks(result.log_likelihood)
+    assert result.guided.all()
+    assert result.jittered.any()
+    variance = 1 / (119 + 1 / 9)
+    assert abs(result.mean[-1, 1] - variance * (y[-1] - y[0])) < 0.35 * variance**0.5
+    assert np.abs(result.mean[:, 0] - y).max() < 0.002
+
+
 def check_run_many():
     runs = [(linear(a=-seed), PATH, 200, {"seed": seed}) for seed in range(4)]
     runs.insert(2, (linear(), FIRST, 300, {"seed": 9}))
