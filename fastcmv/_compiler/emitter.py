@@ -16,7 +16,7 @@ from numba.core import cgutils
 
 from fastcmv._compiler.binding import Bound
 from fastcmv._compiler.frame import Argument, Bundle, Frame, Generator, Scope, Shape, Slot
-from fastcmv._compiler.inspection import builds_arrays, calls, mark_lane_loop
+from fastcmv._compiler.inspection import LANES, builds_arrays, calls, mark_lane_loop
 from fastcmv._compiler.rng.calls import Fields, emit_batch, vectorise_draws
 from fastcmv._compiler.stand_ins import Callee
 from fastcmv._compiler.vectorize import vectorized
@@ -36,6 +36,7 @@ class Emitter:
     """Emits the body of ``loop(frame, out)``, whose results go to consecutive rows of ``out``."""
 
     width = 1  # particles a turn
+    label = LANES
 
     def __init__(self, context: Any, builder: Any, frame: Any, out: Any, tile: int) -> None:
         self._context = context
@@ -66,7 +67,7 @@ class Emitter:
         called = [
             self._compiled(each)[0] if self.width == 1 else each.compiled for *_, each in functions
         ]
-        mark_lane_loop(latch.terminator, called)
+        mark_lane_loop(latch.terminator, called, self.label)
         if self.width == 1:
             code = "".join(map(function_llvm, called))
             vectorise_draws(self._context, latch.terminator, calls(code))

@@ -163,6 +163,7 @@ class HoistingEmitter(Emitter):
                 super().loop(number, functions)
             with otherwise:
                 plain = Emitter(self._context, builder, self._frame, self._out, self._tile)
+                plain.label = "fastcmv.fallback"  # the report is not about this loop
                 plain.loop(number, functions)
         for bound, (status, value) in calls.items():
             with builder.if_then(status.is_ok, likely=True):

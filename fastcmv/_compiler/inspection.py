@@ -8,7 +8,7 @@ from typing import Any
 from fastcmv._numba.compat import function_llvm, module_llvm
 from fastcmv._numba.lowering import interleave_loop
 
-_LANES = "fastcmv.lanes"
+LANES = "fastcmv.lanes"  # the label of a loop over particles
 _CALL = re.compile(r'\b(?:call|invoke)\b[^@\n]*@"?([\w.$]+)')
 # Instructions, draws, and the calls that Numba makes only to count references or to raise.
 _HARMLESS = re.compile(
@@ -53,21 +53,25 @@ def is_straight(code: str) -> bool:
     return not (has_loop(code) or slow_calls(code))
 
 
-def mark_lane_loop(back_branch: Any, functions: Iterable[Any]) -> None:
+def mark_lane_loop(back_branch: Any, functions: Iterable[Any], label: str) -> None:
     """Name the loop over particles, to tell it from the user's own, and interleave it."""
     instructions = sum(function_llvm(compiled).count(" = ") for compiled in functions)
     # More vectors a turn hide more latency, until a long body runs out of registers.
     vectors = 4 if instructions < 600 else 2 if instructions < 1000 else 1
-    interleave_loop(back_branch, vectors, _LANES)
+    interleave_loop(back_branch, vectors, label)
 
 
 def lanes_vectorised(compiled: Any) -> bool:
-    """Whether LLVM vectorised a loop that `mark_lane_loop` named, or made it a plain copy."""
+    """Whether LLVM vectorised the loop labelled `LANES`, or made it a plain copy.
+
+    It may have made several versions, such as one for invalid parameters, and all must count.
+    """
     if not has_loop(function_llvm(compiled)):
         return True
     code = module_llvm(compiled)
     nodes = dict(re.findall(r'^(!\d+) = !\{!"([\w.]+)"', code, re.MULTILINE))
     loops = re.findall(r"^!\d+ = distinct !\{(.*)\}", code, re.MULTILINE)
-    wanted = {_LANES, "llvm.loop.isvectorized"}
+    labels = [set(map(nodes.get, each.split(", "))) for each in loops]
+    versions = ["llvm.loop.isvectorized" in each for each in labels if LANES in each]
     in_vectors = bool(re.search(r"<(vscale x )?\d+ x double>", code))  # not merely interleaved
-    return in_vectors and any(wanted <= set(map(nodes.get, each.split(", "))) for each in loops)
+    return in_vectors and bool(versions) and all(versions)

@@ -26,6 +26,13 @@ def newton(x):
     return root
 
 
+def jumps(x, p, rng):
+    x += rng.normal()
+    for _ in range(rng.poisson(p.rate)):
+        x += rng.normal(0, p.size)
+    return x
+
+
 def branches_on_arrays(x):
     if x[0] > 0:
         return x * 2
@@ -37,11 +44,13 @@ def branches_on_arrays(x):
     [
         (through_a_helper, 1.0, "lgamma", "return math.gamma(x + 1)"),
         (newton, 1.0, "has a loop", "while abs(root * root - x) > 1e-9:"),
+        (jumps, 1.0, "has a loop", "for _ in range(rng.poisson(p.rate)):"),
         (branches_on_arrays, [1.0, 2.0], "np.where", "if x[0] > 0:"),
     ],
 )
 def test_the_first_cause_has_its_line(function, initial, words, line):
-    verdict = fc.explain_speed(fc.Model(transition=function, initial=initial), ONE_STEP)
+    model = fc.Model(transition=function, initial=initial, params={"rate": 1.0, "size": 1.0})
+    verdict = fc.explain_speed(model, ONE_STEP)
     cause, place, *others = verdict["transition"].reason.splitlines()
     assert not verdict["transition"].vectorised
     assert words in cause
