@@ -160,6 +160,8 @@ class Cloud:
         """N equally weighted particles drawn from this cloud.
 
         ``method`` is "systematic", "stratified", "multinomial" or "residual".
+
+        ``seed`` is an integer, or None for a fresh one.
         """
         if method not in _METHODS:
             raise ValueError(f"method must be one of {', '.join(_METHODS)}; got {method!r}")

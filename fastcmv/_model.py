@@ -137,7 +137,7 @@ class Model:
         )
 
     def starting_with(self, inputs: Mapping[str, Any]) -> Self:
-        """A model whose ``initial`` reads these values as ``c``."""
+        """A model whose ``initial`` reads these ``inputs`` as ``c``."""
         if not self.initial.reads_inputs:
             return self
         return _restore(type(self), vars(self) | {"initial": self.initial.given(inputs)})

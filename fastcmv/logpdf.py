@@ -52,36 +52,36 @@ def _compiled_sum(name: Any, arguments: Any) -> Any:
 
 @_jitable
 def normal(y: ArrayLike, mean: ArrayLike, sd: ArrayLike) -> float:
-    """The normal law with standard deviation ``sd``."""
+    """The normal law at ``y``, with ``mean`` and the standard deviation ``sd``."""
     return _sum("normal", (y, mean, sd))
 
 
 @_jitable
 def student_t(y: ArrayLike, df: ArrayLike, mean: ArrayLike, scale: ArrayLike) -> float:
-    """The law of mean + scale T, where T is Student's with ``df`` degrees of freedom."""
+    """The law at ``y`` of mean + scale T, where T is Student's with ``df`` degrees of freedom."""
     return _sum("student_t", (y, df, mean, scale))
 
 
 @_jitable
 def poisson(y: ArrayLike, mean: ArrayLike) -> float:
-    """Counts whose variance is their mean."""
+    """Counts ``y``, whose variance is their ``mean``."""
     return _sum("poisson", (y, mean))
 
 
 @_jitable
 def binomial(y: ArrayLike, n: ArrayLike, p: ArrayLike) -> float:
-    """Successes in ``n`` trials, a whole number, each with probability ``p``."""
+    """``y`` successes in ``n`` trials, a whole number, each with probability ``p``."""
     return _sum("binomial", (y, n, p))
 
 
 @_jitable
 def negative_binomial(y: ArrayLike, mean: ArrayLike, size: ArrayLike) -> float:
-    """Counts with variance mean + mean² / size. An infinite ``size`` gives Poisson's law."""
+    """Counts ``y`` with variance mean + mean² / size. An infinite ``size`` gives Poisson's law."""
     return _sum("negative_binomial", (y, mean, size))
 
 
 def multivariate_normal(y: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> float:
-    """The joint normal law of the channels that are not missing.
+    """The joint normal law around ``mean`` of the channels of ``y`` that are not missing.
 
     ``cov`` is an array or a tuple of rows. Unless it is symmetric and positive definite on those
     channels, the result is NaN. So it is for a matrix that is singular but for rounding errors,

@@ -54,6 +54,8 @@ class Cells:
         ``shape`` counts the cells along each axis, or along all. Points are midpoints, and masses
         are lengths or areas. In an image, ``u[0]`` grows with the row and ``u[1]`` with the column.
 
+        ``bounds`` is that pair, or the list of them.
+
         >>> Cells.grid([(0, 1), (0, 3)], (2, 3)).points[1]
         array([0.25, 1.5 ])
         """

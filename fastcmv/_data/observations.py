@@ -48,6 +48,8 @@ class Observations:
         """The process Y of dY = sensor dt + dB at K + 1 ``times``, or every ``dt`` from ``t0``.
 
         Where Y is missing, a filter takes in its whole change when the channel returns.
+
+        ``y`` has a row for each time. Dates need a ``time_unit``, such as "1D".
         """
         return cls._read("path", y, times, dt, t0, time_unit)
 
@@ -55,7 +57,10 @@ class Observations:
     def from_increments(
         cls, dy: Any, times: Any = None, *, dt: Any = None, t0: Any = None, time_unit: Any = None
     ) -> "Observations":
-        """K increments of Y: between K + 1 ``times``, from ``t0`` to K ends, or every ``dt``."""
+        """K increments of Y: between K + 1 ``times``, from ``t0`` to K ends, or every ``dt``.
+
+        ``dy`` has a row for each increment. Dates need a ``time_unit``, such as "1D".
+        """
         return cls._read("increments", dy, times, dt, t0, time_unit)
 
     @classmethod
@@ -66,6 +71,8 @@ class Observations:
 
         The initial law holds at ``t0``, by default the first sample's time. With ``dt`` in place
         of times, the samples fall at t0, t0 + dt, ..., and t0 is by default 0.
+
+        ``y`` has a row for each sample. Dates need a ``time_unit``, such as "1D".
         """
         return cls._read("samples", y, times, dt, t0, time_unit)
 

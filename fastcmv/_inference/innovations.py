@@ -44,7 +44,10 @@ def innovations(
 
     If the model is right, each channel's scores are independent standard normals, whatever the law
     of the data (Rosenblatt, 1952). They have the shape of the samples or increments, and are NaN
-    where those are. Samples need ``sample`` or a sensor. The options are `run_filter`'s.
+    where those are. Samples need ``sample`` or a sensor.
+
+    ``observations``, ``n_particles``, ``seed``, ``inputs``, ``progress`` and the other options are
+    as in `run_filter`.
     """
     from scipy.special import ndtri
 

@@ -47,6 +47,8 @@ def standard_errors(
     holds when particles interact through ``m``. For a large N the runs have N / ``replicates``
     particles each, and the spread is scaled down, so the cost is that of one run. With ``qmc``
     no such scaling holds, and each run has all N.
+
+    ``model``, ``observations``, ``n_particles``, ``seed`` and ``progress`` are as in `run_filter`.
     """
     n = whole_number(n_particles, "n_particles")
     count = whole_number(replicates, "replicates", 2)

@@ -39,7 +39,7 @@ class Term(abc.ABC):
 
     @abc.abstractmethod
     def build(self, planner: "TermPlanner") -> Slot:
-        """Arrange for the term to be computed, and say where its value will be."""
+        """Arrange with ``planner`` for the term to be computed, and say where its value will be."""
 
     def names(self, *arguments: str) -> bool:
         """Whether any of its functions names any of these arguments."""

@@ -32,9 +32,13 @@ from fastcmv._runs.forecast import Forecast, Outlook, run_forecast
 
 
 class Filter:
-    """A weighted cloud that takes in observations as they come. The options are `run_filter`'s.
+    """A weighted cloud that takes in observations as they come.
 
     However the data is cut into pieces, the rows have the same bits.
+
+    ``model``, ``n_particles``, ``dt``, ``seed``, ``resample``, ``ess_threshold``, ``record``,
+    ``scheme``, ``jitter``, ``method``, ``inflation``, ``qmc``, ``n_members``, ``progress`` and
+    ``comm`` are as in `run_filter`.
 
     >>> live = Filter(model, 100_000, seed=1)
     >>> for piece in pieces:
@@ -145,6 +149,9 @@ class Filter:
         """Take in the next piece of data, and return its rows, with the likelihood so far.
 
         If this fails or is interrupted, the filter is as it was before the call.
+
+        ``observations`` is that piece. ``inputs`` replace the earlier ones from their first time
+        on.
         """
         before = None
         try:
@@ -213,7 +220,7 @@ class Filter:
             return run_forecast(self._backend, outlook)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint. The file is replaced whole or not at all."""
+        """Write a checkpoint to ``path``. The file is replaced whole or not at all."""
         options: dict[str, Any] = vars(self._options) | {"seed": self._seed}
         records = list(options.pop("record"))
         with self._backend.together():
@@ -243,6 +250,8 @@ class Filter:
         A file holds no code, so give the same ``model``, and any ``record`` again. Parameters that
         `set_params` changed come back as they were when saved. The ranks of ``comm`` need not
         be as many as those that saved.
+
+        ``path`` is the file that `save` wrote, and ``progress`` is as in `run_filter`.
         """
         live = cls.__new__(cls)
         live._backend = backend_for(comm)

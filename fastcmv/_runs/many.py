@@ -75,6 +75,8 @@ def run_many(runs: Iterable[Any], *, progress: Progress = "auto", comm: Any = No
     a dict of the others. Runs may differ in anything. They cost least when they share their
     observations, and their models come from one model's `with_params`.
 
+    ``progress`` is as in `run_filter`.
+
     >>> results = run_many((model, observations, 100, {"seed": seed}) for seed in range(1000))
 
     An error begins with the run that raised it, as in ``runs[17]: ...``. The ranks of an mpi4py

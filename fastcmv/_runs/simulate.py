@@ -194,7 +194,8 @@ def simulate(  # type: ignore[misc]
         kind: "samples" makes samples of a ``sensor``, which by default makes a "path".
         channels: the length of ``out`` in ``sensor`` or ``sample``, if the model leaves it open.
 
-    The other options are `run_filter`'s.
+    ``resample``, ``ess_threshold``, ``record``, ``method``, ``qmc``, ``inputs`` and ``progress``
+    are as in `run_filter`.
     """
     check_progress(progress)
     options = Options.checked(

@@ -46,6 +46,8 @@ def explain_speed(
 
     It compiles the model for these observations and `run_filter` options, and runs nothing. One
     slow coefficient slows the others, since they share a loop.
+
+    ``inputs`` is as in `run_filter`.
     """
     checked = Options.checked(model, 1, **options)
     data = schedule_data(model, observations, checked, inputs)

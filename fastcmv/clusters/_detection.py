@@ -64,6 +64,8 @@ def detect(
     The events are all those seen from ``t_start`` to ``t_end``. By default that is from 0, or the
     first of the dates, to the last event. Times that begin far from 0 need ``t_start``. Give
     ``t_end`` if you watched longer: a quiet end is evidence against a cluster.
+
+    ``model`` is one with an anchor, and ``progress`` is as in `run_filter`.
     """
     window = EventWindow.of(events, t_start, t_end)
     recursion = Recursion(model, window, progress)
@@ -84,7 +86,10 @@ def detect(
 def log_likelihood(
     model: AnchorModel, events: Events, *, t_start: Any = None, t_end: Any = None
 ) -> float:
-    """The log-density of the events, as `detect` gives it, from the forward pass alone."""
+    """The log-density of the events, as `detect` gives it, from the forward pass alone.
+
+    ``model``, ``t_start`` and ``t_end`` are as there.
+    """
     return Recursion(model, EventWindow.of(events, t_start, t_end)).log_likelihood()
 
 

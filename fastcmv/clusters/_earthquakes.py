@@ -142,7 +142,7 @@ class EarthquakeModel(AnchorModel):
         return other
 
     def features(self, marks: Floats) -> Floats:
-        """A row of six numbers for each place.
+        """A row of six numbers for each place in ``marks``.
 
         0 to 2 are its Cartesian coordinates, 3 is the map's density there, 4 the height of the
         kernel around it, and 5 the share of that kernel inside the region.

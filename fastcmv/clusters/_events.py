@@ -82,6 +82,8 @@ class Events:
         ISO 8601 text, which is UTC unless it says otherwise. A time of day in a column of its own
         is added to the date; ``time=[date, time_of_day]`` names both, and ``time=[date]`` takes
         the date alone. Dates are counted in days unless ``time_unit`` says otherwise.
+
+        ``frame`` is the table, and ``labels`` is as in `Events`.
         """
         times, mark_columns = read_catalogue(frame, time, marks)
         if time_unit is None and len(times) and Times.of(times, "times").numbers is None:
@@ -97,7 +99,7 @@ class Events:
         return f"Events({len(self)} events, marks of shape {self.marks.shape[1:]})"
 
     def time_of(self, moment: Any, name: str = "moment") -> float:
-        """A number, a date or a date as text, on the scale of ``times``."""
+        """``moment`` (number, date or text) on the scale of ``times``. Errors call it ``name``."""
         try:
             given = read_t0(moment, self.dates)
             time = float(given.on(self._calendar, name)[0])

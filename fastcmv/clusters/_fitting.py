@@ -52,6 +52,8 @@ def fit(
     ``bounds`` frees parameters, each between two finite limits; an `EarthquakeModel` has its own.
     Give a kernel's width a positive floor: if two events share a mark, the likelihood grows without
     limit as the kernel narrows. A parameter with a positive floor is searched on a log scale.
+
+    ``t_start`` and ``t_end`` are as in `detect`. The search takes at most ``max_iterations`` steps.
     """
     from scipy.optimize import minimize
 

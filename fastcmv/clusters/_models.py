@@ -106,6 +106,8 @@ class LatestPointModel(AnchorModel):
             does, it is also integrated over time, from 0 to ``age``.
         draw_noise, draw_start, draw_follow: for `simulate`, plain Python functions of NumPy's
             ``rng`` that draw one mark. ``draw_follow`` may name ``parent`` and ``age``.
+
+    ``params`` maps names to the values in ``p``.
     """
 
     kind = "latest"
@@ -148,7 +150,10 @@ class MotherQuakeModel(_EndingModel):
 
 
 class DominoModel(_EndingModel):
-    """As `MotherQuakeModel`, but each event of a cluster follows the one before it."""
+    """As `MotherQuakeModel`, but each event of a cluster follows the one before it.
+
+    ``end`` is the probability that a follower ends its cluster.
+    """
 
     kind = "domino"
 
@@ -165,6 +170,8 @@ class ClusterModel(PointProcess):
         intensity_total: its integral over marks. If it names ``dt``, as it must if ``intensity``
             names ``ages``, it is also integrated over the next ``dt`` of time.
         draw_member: for `simulate`, draws a mark given ``rng``, ``cluster`` and ``ages``.
+
+    ``params`` maps names to the values that the functions read as ``p``.
     """
 
     def __init__(

@@ -139,7 +139,10 @@ def particle_filter(
     """Estimate which events are in the cluster, in O(N n²) time and about 2 N n bytes.
 
     Each particle takes an event into its cluster with probability λ / (λ + γ), and is weighted by
-    λ + γ and by its survival between events. The window is as in `detect`.
+    λ + γ and by its survival between events.
+
+    ``model`` is a `ClusterModel`. ``t_start`` and ``t_end`` are as in `detect`. ``n_particles``,
+    ``seed``, ``resample``, ``ess_threshold`` and ``progress`` are as in `run_filter`.
     """
     if not isinstance(model, ClusterModel):
         raise ValueError(f"model must be a ClusterModel; detect is exact for {model!r:.60}")

@@ -31,7 +31,7 @@ class Memberships:
         return pd.DataFrame(columns, index=self.events.index)
 
     def plot_map(self, ax: Any = None) -> Any:
-        """The events at their marks, coloured by membership."""
+        """Draw on ``ax`` the events at their marks, coloured by membership."""
         marks = as_rows(self.events.marks)
         if marks.shape[1] < 2:
             raise ValueError("a map needs marks of two components; use plot_timeline")
@@ -48,7 +48,7 @@ class Memberships:
         )
 
     def plot_timeline(self, ax: Any = None) -> Any:
-        """The first component of each mark against time, coloured by membership."""
+        """Draw on ``ax`` the first component of each mark against time, coloured by membership."""
         events = self.events
         dated = events.dates is not None and events.dates.dtype.kind == "M"
         times = events.dates if dated else events.times

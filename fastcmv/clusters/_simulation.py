@@ -152,6 +152,8 @@ def simulate(
     """Draw the events from ``t_start`` to ``t_end``, exactly, with the model's ``draw_`` functions.
 
     A cluster can grow without limit, so more than ``max_events`` is an error.
+
+    ``seed`` is as in `run_filter`.
     """
     if not isinstance(model, AnchorModel | ClusterModel):
         raise ValueError(f"model must be a model of fc.clusters, not a {type(model).__name__}")

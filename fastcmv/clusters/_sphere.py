@@ -39,7 +39,7 @@ def in_space(places: Floats) -> Floats:
 
 
 def distance(a: Any, b: Any) -> Floats:
-    """Kilometres along the surface between places, each (latitude, longitude). They broadcast."""
+    """Kilometres along the surface from ``a`` to ``b``, (latitude, longitude). They broadcast."""
     first = in_space(checked_places(a, "a"))
     second = in_space(checked_places(b, "b"))
     # Unlike the arc cosine, this form is accurate both for near places and for opposite ones.
@@ -67,7 +67,10 @@ def draw_near(rng: Any, place: Floats, width: float) -> Floats:
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """The box that a catalogue covers. It runs east from ``west``, across the date line too."""
+    """The box that a catalogue covers. It runs east from ``west``, across the date line too.
+
+    ``south``, ``north``, ``west`` and ``east`` are its sides, in degrees.
+    """
 
     south: float
     north: float
@@ -104,16 +107,16 @@ class Region:
         return (self.east - self.west) % 360 or 360.0
 
     def east_of_edge(self, longitudes: Floats) -> Floats:
-        """The degrees from the western side to each longitude, going east."""
+        """The degrees from the western side to each of ``longitudes``, going east."""
         return (longitudes - self.west) % 360
 
     def contains(self, places: Floats) -> Any:
-        """Whether each place is inside."""
+        """Whether each of ``places`` is inside."""
         between = (places[..., 0] >= self.south) & (places[..., 0] <= self.north)
         return between & (self.east_of_edge(places[..., 1]) <= self.span)
 
     def kernel_share(self, places: Floats, width: float) -> Floats:
-        """The share of the kernel around each place that falls inside."""
+        """The share of the kernel of ``width`` around each of ``places`` that falls inside."""
         latitudes = np.radians(places[:, 0])
         offsets = np.radians(self.east_of_edge(places[:, 1]))
         # Angles to the western and eastern sides, and to the southern and northern ends.

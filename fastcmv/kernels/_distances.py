@@ -68,6 +68,9 @@ def wasserstein_1d(
     The values need not be sorted, nor the weights normalised. As in SciPy, weight at an infinite
     value gives inf, or NaN if both clouds have weight at the same infinity.
 
+    ``u_values`` and ``v_values`` are the clouds, and ``u_weights`` and ``v_weights`` their weights,
+    by default equal.
+
     >>> round(wasserstein_1d([5, 0, 2], [4, 1], [1, 6, 3], [3, 1]), 12)
     2.35
     """
@@ -103,7 +106,11 @@ def wasserstein_1d_sorted(
     u_weights: ArrayLike | None = None,
     v_weights: ArrayLike | None = None,
 ) -> float:
-    """`wasserstein_1d` for values that never decrease: one merge, with no working memory."""
+    """`wasserstein_1d` for values that never decrease: one merge, with no working memory.
+
+    ``u_values`` and ``v_values`` are the clouds, and ``u_weights`` and ``v_weights`` their weights,
+    by default equal.
+    """
     u, u_w, u_ends = _cloud(u_values, u_weights, "u_values", "u_weights")
     v, v_w, v_ends = _cloud(v_values, v_weights, "v_values", "v_weights")
     _check_sorted(u, "u_values")
@@ -147,6 +154,9 @@ def sliced_wasserstein(
 
     The directions are uniform on the sphere, so the error falls as 1 / √n_directions. The default
     seed is fixed, so that distances between several clouds use the same directions.
+
+    ``u_values`` and ``v_values`` are the clouds, and ``u_weights`` and ``v_weights`` their weights,
+    by default equal.
     """
     check_sortable(u_values, v_values)
     u = as_rows(checked_points(u_values, "u_values"))

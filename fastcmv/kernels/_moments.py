@@ -176,13 +176,18 @@ def _moments(values: ArrayLike, weights: ArrayLike | None, crossed: bool) -> tup
 
 @dual
 def weighted_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Any:
-    """Σ w x / Σ w: a number for values of shape (N,), and d numbers for (N, d)."""
+    """Σ w x / Σ w: a number for values of shape (N,), and d numbers for (N, d).
+
+    ``values`` are the x, and ``weights`` the w, by default equal.
+    """
     return _moments(values, weights, False)[0]
 
 
 @dual
 def weighted_variance(values: ArrayLike, weights: ArrayLike | None = None) -> Any:
     """Σ w (x - mean)² / Σ w for each component. A large offset costs no accuracy.
+
+    ``values`` are the x, and ``weights`` the w, by default equal.
 
     >>> weighted_variance(1e9 + np.arange(3), [1, 2, 1])
     0.5
@@ -192,5 +197,8 @@ def weighted_variance(values: ArrayLike, weights: ArrayLike | None = None) -> An
 
 @dual
 def weighted_covariance(values: ArrayLike, weights: ArrayLike | None = None) -> Floats:
-    """The (d, d) matrix Σ w (x - mean)(x - mean)ᵀ / Σ w. Values of shape (N,) have d = 1."""
+    """The (d, d) matrix Σ w (x - mean)(x - mean)ᵀ / Σ w. Values of shape (N,) have d = 1.
+
+    ``values`` are the x, and ``weights`` the w, by default equal.
+    """
     return _moments(values, weights, True)[2]

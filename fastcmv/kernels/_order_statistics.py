@@ -28,6 +28,8 @@ def weighted_quantile(values: ArrayLike, q: ArrayLike, weights: ArrayLike | None
     ``q`` is a number from 0 to 1, or a sequence of them. The answer is never a value of zero
     weight, and a step that misses ``q`` only by rounding counts as reaching it.
 
+    ``values`` has shape (N,), and ``weights`` are by default equal.
+
     >>> weighted_quantile([5, 0, 2], [0.6, 0.95], weights=[1, 6, 3])
     array([0., 5.])
     """
@@ -46,7 +48,7 @@ def weighted_quantile(values: ArrayLike, q: ArrayLike, weights: ArrayLike | None
 
 @dual
 def weighted_rank(values: ArrayLike, weights: ArrayLike | None = None) -> Floats:
-    """For each value, the share of the weight at or below it. Ties share the upper rank.
+    """For each of ``values``, the share of the weight at or below it. Ties share the upper rank.
 
     >>> weighted_rank([5, 0, 2, 0], weights=[1, 2, 3, 4])
     array([1. , 0.6, 0.9, 0.6])

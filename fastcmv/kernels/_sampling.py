@@ -86,25 +86,36 @@ def systematic_resample(weights: ArrayLike, seed: int | None, size: int | None =
 
     Evenly spaced points share one random shift, so a particle has size·w children, rounded up or
     down. A particle of zero weight has none, with every method.
+
+    ``weights`` need not sum to one. ``seed`` is an integer, or from Python None for a fresh one.
     """
     return _resample(_systematic, weights, seed, size)
 
 
 @dual
 def stratified_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
-    """Ancestors, in rising order, from one uniform point in each of ``size`` equal strata."""
+    """Ancestors, in rising order, from one uniform point in each of ``size`` equal strata.
+
+    ``weights`` need not sum to one. ``seed`` is an integer, or from Python None for a fresh one.
+    """
     return _resample(_stratified, weights, seed, size)
 
 
 @dual
 def multinomial_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
-    """Ancestors, in rising order, from ``size`` independent draws."""
+    """Ancestors, in rising order, from ``size`` independent draws.
+
+    ``weights`` need not sum to one. ``seed`` is an integer, or from Python None for a fresh one.
+    """
     return _resample(_multinomial, weights, seed, size)
 
 
 @dual
 def residual_resample(weights: ArrayLike, seed: int | None, size: int | None = None) -> Integers:
-    """Ancestors, in rising order: floor(size·w) children for sure, and the rest drawn."""
+    """Ancestors, in rising order: floor(size·w) children for sure, and the rest drawn.
+
+    ``weights`` need not sum to one. ``seed`` is an integer, or from Python None for a fresh one.
+    """
     return _resample(_residual, weights, seed, size)
 
 

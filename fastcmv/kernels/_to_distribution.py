@@ -24,6 +24,8 @@ def wasserstein_to_distribution(
 
     ``distribution`` is continuous or discrete, and frozen (``scipy.stats.norm(0, 2)``) or of the
     newer kind (``scipy.stats.Normal(mu=0, sigma=2)``). One without a mean is infinitely far away.
+
+    ``values`` are the cloud, and ``weights`` are by default equal.
     """
     x = vector(values, "values")
     check_range(x, "values", -LARGEST, LARGEST, "it must be finite")

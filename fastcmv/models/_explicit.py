@@ -76,7 +76,7 @@ class Explicit(ReadyModel):
         )
 
     def exact_mean(self, observations: Observations) -> Floats:
-        """The conditional mean of X at each time, with I as a left-point sum."""
+        """The conditional mean at each time of ``observations``, with I as a left-point sum."""
         t = observations.times
         p = by_name(self.params)
         dy = observations.increments

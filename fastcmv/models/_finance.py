@@ -132,6 +132,8 @@ class LocalStochasticVolatility(ReadyModel):
     their prices. ``local_vol`` is a number, which becomes the parameter ``level``, or a function of
     the time and the price, which ``level`` multiplies. ``bandwidth`` is in log S. This is the
     particle calibration of Guyon and Henry-Labordère (2012).
+
+    ``spot`` is the first price.
     """
 
     def __init__(
@@ -163,12 +165,12 @@ class LocalStochasticVolatility(ReadyModel):
 
     @staticmethod
     def call(strike: float) -> Mean:
-        """A term to record: the price of the call that expires at the row's time."""
+        """A term to record: the price of the call at ``strike`` that expires at the row's time."""
         strike = as_float(strike, "strike")
         return Mean(lambda x: max(np.exp(x[0]) - strike, 0.0))
 
     def exact_call(self, strike: float, t: float) -> float:
-        """Black and Scholes's price, for a flat surface."""
+        """Black and Scholes's price at ``strike`` and expiry ``t``, for a flat surface."""
         if not self._is_flat:
             raise ModelError("exact_call needs a flat surface: give local_vol as a number")
         require_positive({"strike": strike, "t": t}, "strike", "t")

@@ -12,9 +12,11 @@ from fastcmv.models._ready import ReadyModel, require_positive
 
 
 class Kuramoto(ReadyModel):
-    """dX = coupling E[sin(other - X)] dt + sigma dW, from X = 0. Phases are not wrapped.
+    """dX = coupling E[sin(other - X)] dt + sigma dW, with phases that are not wrapped.
 
     The oscillators synchronise if coupling > sigma² (Kuramoto, 1975; with noise, Sakaguchi, 1988).
+
+    ``initial`` is as in `Model`, and by default 0.
     """
 
     order = Mean(lambda m: np.hypot(m.wave[0], m.wave[1]))
@@ -52,7 +54,7 @@ def _standard_normal(rng: Any, n: int) -> Any:
 class RankBased(ReadyModel):
     """dX = strength (1 - 2 F(X)) dt + sigma dW, where F is the distribution function of X.
 
-    Laggards catch up and leaders fall back, and the mean stays where it starts. The start is
+    Laggards catch up and leaders fall back, and the mean stays where it starts. ``initial`` is
     standard normal by default.
     """
 
@@ -72,6 +74,9 @@ class RankBased(ReadyModel):
         require_positive(self.params, "strength", "sigma")
 
     def stationary_cdf(self, x: ArrayLike, mean: float = 0.0) -> Any:
-        """The stationary law is logistic, with the scale sigma² / (2 strength)."""
+        """The stationary law is logistic, with the scale sigma² / (2 strength).
+
+        This is its distribution function at ``x``, if the initial law has this ``mean``.
+        """
         scale = self.params["sigma"] ** 2 / (2 * self.params["strength"])
         return (1 + np.tanh((as_floats(x, "x") - mean) / (2 * scale))) / 2

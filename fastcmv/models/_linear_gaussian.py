@@ -92,7 +92,10 @@ class LinearGaussian(Model):
         return super().with_params(**matrices) if shape else model
 
     def exact(self, observations: Observations) -> Exact:
-        """The filter of the Euler scheme with one step a gap: what N = ∞ would give."""
+        """The filter of the Euler scheme with one step a gap: what N = ∞ would give.
+
+        It has a row for each time of ``observations``, a path.
+        """
         return _kalman(self.params, observations)
 
 
@@ -120,7 +123,10 @@ class SystemicRisk(ReadyModel):
         require_correlation(self.params["rho"])
 
     def exact(self, observations: Observations) -> Exact:
-        """The Gaussian law of the Euler scheme with one step a gap, around x0 + sigma rho B."""
+        """The Gaussian law of the Euler scheme with one step a gap, around x0 + sigma rho B.
+
+        It has a row for each time of ``observations``, the path of B.
+        """
         rate, sigma, rho, x0 = self.params.values()
         noise = {"s1": sigma * np.sqrt(1 - rho**2), "s2": sigma * rho}
         zeros = dict.fromkeys(("c", "cbar", "p0"), 0.0)
@@ -154,7 +160,10 @@ class Benes(ReadyModel):
         )
 
     def exact(self, observations: Observations) -> Exact:
-        """The filter with one step a gap: that of Brownian motion, tilted by cosh(kappa x)."""
+        """The filter with one step a gap: that of Brownian motion, tilted by cosh(kappa x).
+
+        It has a row for each time of ``observations``, a path.
+        """
         kappa, sigma, c, x0 = self.params.values()
         zeros = dict.fromkeys(("a", "abar", "s2", "cbar", "p0"), 0.0)
         free = _kalman({**zeros, "s1": sigma, "c": c, "m0": x0}, observations)

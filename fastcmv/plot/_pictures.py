@@ -47,7 +47,10 @@ def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
 def band(
     ax: "Axes | None", times: Any, mean: ArrayLike, sd: ArrayLike, width: float = 2, **style: Any
 ) -> "Axes":
-    """A line at ``mean``, styled as in ``Axes.plot``, with ``width`` times ``sd`` on each side."""
+    """A line at ``mean``, styled as in ``Axes.plot``, with ``width`` times ``sd`` on each side.
+
+    It draws on ``ax``, or on a new figure.
+    """
     ax = axes(ax)
     mean = np.asarray(mean)
     half = width * np.asarray(sd)
@@ -76,6 +79,8 @@ def estimate(
         data: `Observations`, or a row for each time. A path is shown as its slope, dY / dt.
         channel: the number or name of the data's column; by default the only one, or ``component``.
         style: for the line, as in ``Axes.plot``.
+
+    It draws on ``ax``, or on a new figure.
     """
     number, name = find_component(result, component, result.mean.ndim == 1)
     mean, var = (column(values, number, "component") for values in (result.mean, result.var))
@@ -93,7 +98,10 @@ def estimate(
 
 
 def ess(result: Result, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """The effective sample size over time, with a mark where the cloud was resampled."""
+    """The effective sample size over time, with a mark where the cloud was resampled.
+
+    It draws that of ``result`` on ``ax``, or on a new figure.
+    """
     ax = axes(ax)
     times = time_axis(result)
     at = result.resampled
@@ -120,6 +128,8 @@ def density(
         record: its name in ``result.records``, if there are several.
         levels: its levels, unless they are evenly spaced.
         style: as in ``Axes.pcolormesh``.
+
+    It draws on ``ax``, or on a new figure, with ``bins`` cells along the state's axis.
     """
     from matplotlib.colors import PowerNorm
 
@@ -153,6 +163,9 @@ def cloud(
     """The weighted histogram of one component, or two components in the plane.
 
     ``components`` is a number or a name, or a pair; by default the first two, or the only one.
+
+    It draws ``cloud`` on ``ax``, or on a new figure. By default ``bins`` grows with its effective
+    size.
     """
     x = cloud.x.reshape(len(cloud), -1)
     chosen = (
@@ -191,7 +204,10 @@ def simulation(
     channel: int | None = None,
     **style: Any,
 ) -> "Axes":
-    """One component of the true state, with one channel of the samples or of the path Y."""
+    """One component of the true state, with one channel of the samples or of the path Y.
+
+    It draws those of ``simulation`` on ``ax``, or on a new figure.
+    """
     number, name = find_component(simulation, component, simulation.signal.ndim == 1)
     signal = column(simulation.signal, number, "component")
     data = simulation.observations

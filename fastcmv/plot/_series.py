@@ -16,7 +16,7 @@ _MIN_LEVELS = 9  # fewer quantiles draw too coarse a density, and may be some ot
 
 
 def time_axis(rows: Any) -> Any:
-    """The user's own times of a result or of observations, in a form that matplotlib takes."""
+    """The user's own times of ``rows``, a result or observations, as matplotlib takes them."""
     index = getattr(rows, "index", None)
     if index is None or not len(index):
         return rows.times

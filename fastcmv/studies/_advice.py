@@ -124,6 +124,8 @@ def advise(
         repeats: runs in each pilot.
         largest_pilot: the most particles in a pilot run. Fewer give a more cautious step.
         options: `run_filter`'s, such as ``resample``, ``record`` and ``inputs``.
+
+    ``model``, ``observations``, ``seed`` and ``progress`` are as in `run_filter`.
     """
     accuracy = as_float(accuracy, "accuracy")
     seed = settle_seed(seed)

@@ -54,6 +54,8 @@ def fit_slope(sizes: Any, errors: Any, confidence: float = 0.95) -> Slope:
     ``errors`` has a row for each independent repeat and a column for each size. The interval is
     the jackknife's (Tukey, 1958) over the rows, so the errors within a row may be correlated. The
     slope is NaN if the errors of some size are zero.
+
+    ``confidence`` is the level of the interval.
     """
     from scipy import special
 
@@ -111,7 +113,7 @@ class Convergence:
         return self.fit()
 
     def fit(self, column: str = "error", confidence: float = 0.95) -> Slope:
-        """The slope of any of the errors against what was varied."""
+        """The slope of the errors in ``column``, with an interval of this ``confidence``."""
         if column not in self.samples:
             raise ValueError(f"column must be one of {', '.join(self.samples)}, not {column!r}")
         return fit_slope(getattr(self, self.varied), self.samples[column], confidence)
@@ -120,6 +122,7 @@ class Convergence:
         return self.samples[column].std(axis=0, ddof=1) / math.sqrt(len(self.samples[column]))
 
     def to_pandas(self) -> "pd.DataFrame":
+        """``table`` as a data frame, with a row for each size."""
         import pandas as pd
 
         return pd.DataFrame(self.table).set_index(self.varied)
@@ -130,6 +133,8 @@ class Convergence:
         """Log-log, with two standard errors and a line whose slope is ``reference``.
 
         That is by default -1 against N, and 1 against dt.
+
+        It draws the errors in ``column`` on ``ax``, or on a new figure.
         """
         from fastcmv.plot import axes
 
@@ -185,6 +190,8 @@ def convergence_in_particles(
         alpha, beta: of the multiplier Ψ = exp(-alpha A) and the stopping time, when A passes beta.
         n_times: at how many times to take the ``history``, at most; by default 11.
         component: of the state, for W1.
+
+    ``dt`` and ``inputs`` are as in `run_filter`.
     """
     sizes = _sizes(n_particles)
 
@@ -214,8 +221,10 @@ def convergence_in_step(
     """How far particles with steps of ``dt`` stray from a finer run on the same Brownian path.
 
     On a path, the fine run takes one step a gap, and the others see the coarsened path. On
-    samples it takes steps of ``finest``, by default an eighth of the shortest ``dt``. The other
-    arguments are those of `convergence_in_particles`.
+    samples it takes steps of ``finest``, by default an eighth of the shortest ``dt``.
+
+    ``n_particles`` is one number. ``model``, ``observations``, ``inputs`` and the other options are
+    as in `convergence_in_particles`.
     """
     n = whole_number(n_particles, "n_particles")
     steps = as_floats(_several(dt, "dt"), "dt")
@@ -243,7 +252,10 @@ def convergence_in_both(
 ) -> Convergence:
     """N particles with steps of T / N, against twins with the true measure and the finest step.
 
-    T is the length of the data. The arguments are those of the other two studies.
+    T is the length of the data.
+
+    ``model``, ``observations``, ``n_particles``, ``exact``, ``reference``, ``inputs`` and the other
+    options are as in `convergence_in_particles`.
     """
     sizes = _sizes(n_particles)
 

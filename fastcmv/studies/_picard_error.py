@@ -47,7 +47,10 @@ class LeadingError:
     index: Any = None  # the user's own labels for the times
 
     def plot(self, ax: "Axes | None" = None, *, component: int = 0, **style: Any) -> "Axes":
-        """``mean``, within twice its standard error and ``sd`` taken together."""
+        """``mean``, within twice its standard error and ``sd`` taken together.
+
+        It draws one ``component`` on ``ax``, or on a new figure.
+        """
         both = self.mean, np.hypot(self.sd, self.standard_error)
         mean, sd = (values.reshape(len(values), -1)[:, component] for values in both)
         ax = band(ax, time_axis(self), mean, sd, **style)
@@ -98,7 +101,10 @@ def leading_error(
         n_particles: in all. They are split into ``replicates`` independent clouds, whose
             differences give the standard errors.
         f: a smooth function of ``x``, ``t`` and ``p``; by default x itself.
-        dt: the longest move. The other options are `run_filter`'s too.
+        dt: the longest move.
+
+    ``model``, ``seed``, ``resample``, ``ess_threshold``, ``inputs`` and ``progress`` are as in
+    `run_filter`.
     """
     check_progress(progress)
     clouds, seed = whole_number(replicates, "replicates", 2), settle_seed(seed)
@@ -183,6 +189,8 @@ def richardson(
     This cancels the error's mean over paths to first order. It does not make the error on any one
     path smaller. Both filters take the same moves, which cancels much of their noise.
     ``f`` is as in `leading_error`, and the options are `run_filter`'s.
+
+    ``model`` and ``n_particles`` are as in `run_filter`.
     """
     if not isinstance(observations, Observations):
         raise ValueError(f"observations must be fc.Observations: {type(observations).__name__}")

@@ -54,6 +54,8 @@ class Fit(Estimate[Model]):
 
         Args:
             level: the confidence, between 0 and 1.
+
+        ``progress`` is as in `run_filter`.
         """
         return self._profiler.intervals(_deviance_root(level), progress)
 
@@ -62,6 +64,8 @@ class Fit(Estimate[Model]):
 
         Args:
             level: the values cover the interval of this confidence.
+
+        ``label`` names that parameter, and ``progress`` is as in `run_filter`.
         """
         if label not in self.labels:
             raise ValueError(f"label must be one of {', '.join(self.labels)}, not {label!r}")
@@ -108,6 +112,8 @@ def fit(
         inputs: as in `run_filter`, or a list with those of each series.
         options: `run_filter`'s, such as ``dt``. The fit chooses ``qmc`` and ``method`` unless
             they are given.
+
+    ``seed`` and ``progress`` are as in `run_filter`.
     """
     checked = Options.checked(model, n_particles, **options)
     n = checked.n_particles

@@ -89,7 +89,7 @@ class Posterior:
         return self._draw_paths()
 
     def plot(self, ax: "Axes | None" = None, *, name: str | None = None, **style: Any) -> "Axes":
-        """The chains of one of ``labels``, by default the first."""
+        """Draw on ``ax`` the chains of ``name``, one of ``labels`` and by default the first."""
         name = self.labels[0] if name is None else name
         if name not in self.labels:
             raise ValueError(f"name must be one of {', '.join(self.labels)}, not {name!r}")
@@ -148,6 +148,8 @@ def sample_posterior(
         inputs: as in `run_filter`, or a list with those of each series.
         options: `run_filter`'s, such as ``dt``. The sampler chooses ``qmc`` and ``method`` unless
             they are given.
+
+    ``seed`` and ``progress`` are as in `run_filter`.
     """
     checked = Options.checked(model, n_particles, **options)
     seed = settle_seed(seed)

@@ -59,7 +59,7 @@ class Smoothed:
         return rows.to_pandas().filter(regex="^(mean|var)")
 
     def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
-        """The estimate with its band, and the truth or the data; see `plot.estimate`."""
+        """Draw on ``ax`` the estimate with its band, and the truth or data; see `plot.estimate`."""
         return estimate(self, ax, **options)
 
     def __repr__(self) -> str:
@@ -81,13 +81,16 @@ def smooth(
 ) -> Smoothed:
     """The law of the state at each of ``observations.times``, given later data too.
 
-    Measure terms keep their filtered values. The other options are `run_filter`'s.
+    Measure terms keep their filtered values.
 
     Args:
         lag: condition each row on so many later rows, in memory N lag. By default whole
             trajectories are drawn backwards, in memory N rows.
         n_paths: how many trajectories to return; by default 100, or N if that is less. ``mean``
             and ``var`` always use N.
+
+    ``model``, ``n_particles``, ``seed``, ``inputs``, ``progress`` and the other options are as in
+    `run_filter`.
     """
     check_progress(progress)
     checked = Options.checked(model, n_particles, **options)
