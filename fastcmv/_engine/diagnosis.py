@@ -100,14 +100,18 @@ def warn_of_collapse(result: Result, options: Options, whose: str = "") -> None:
     row = int(result.degenerate.argmax())
     n = options.n_particles
     where = f"at t = {result.times[row]:.6g}"
-    if result.ess[row] < degenerate_ess(n):
+    if options.method == "kalman":
+        fault = f"{where} the {n} members no longer spanned the state, or had strayed from the data"
+    elif result.ess[row] < degenerate_ess(n):
         fault = (
             f"the weights collapsed {where}: an effective sample size of {result.ess[row]:.3g} "
             f"out of {n} particles"
         )
     else:
         fault = f"resampling had drained the cloud {where}: its {n} particles are copies of a few"
-    if options.resample is None:
+    if options.method == "kalman":
+        cure = "Use more members, or check the model and its noises"
+    elif options.resample is None:
         cure = "Turn resampling on"
     elif options.method != "auto" or options.jitter is not None:
         cure = 'Try the defaults method="auto" and jitter=None, or more particles'

@@ -54,7 +54,8 @@ TRACK = fc.Model(
     diffusion=lambda p: (0.0, p.q),
     sensor=lambda x: (x[0],),
     initial=lambda rng, n: rng.normal(size=(n, 2)),
-    params={"q": 0.1},
+    sensor_noise=lambda p: p.noise,
+    params={"q": 0.1, "noise": 1.0},
 )
 
 
@@ -85,6 +86,17 @@ def test_jitter_is_no_move_of_the_model(lag):
     data, oracle = track_case(0.0, 21)
     found = fc.smooth(TRACK.with_params(q=0.0), data, 10_000, dt=1, seed=1, jitter=0.3, lag=lag)
     assert found.filtered.jittered.any()
+    assert_close(moments(found), *oracle())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lag", [None, 200])
+@pytest.mark.parametrize(("q", "noise"), [(0.0, 1.0), (1.0, 0.01), (0.0, 0.01)])
+def test_rows_that_the_default_method_guides_or_jitters(q, noise, lag):
+    f = np.array([[1, 1], [0, 1.0]])
+    data, oracle = linear_case(f, np.diag([0, q**2]), np.eye(2)[:1], noise, 150)
+    found = fc.smooth(TRACK.with_params(q=q, noise=noise), data, 10_000, dt=1, seed=1, lag=lag)
+    assert (found.filtered.jittered | found.filtered.guided).any()
     assert_close(moments(found), *oracle())
 
 

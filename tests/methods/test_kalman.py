@@ -151,6 +151,14 @@ def test_lorenz96_with_nothing_tuned():
         assert np.sqrt(np.square(found.mean - truth).mean(axis=1))[300:].mean() < 0.2
 
 
+def test_too_few_members_say_that_they_have_lost_the_state():
+    model, truth, data = chaos(300)
+    with pytest.warns(fc.DegeneracyWarning, match="8 members"):
+        found = kalman(model, data, 8)
+    assert found.degenerate[-1]
+    assert np.std(found.mean[-50:] - truth[-50:]) > 2
+
+
 @pytest.mark.slow
 def test_memory_is_linear_in_the_components():
     def peak(d):

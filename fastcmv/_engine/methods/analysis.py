@@ -64,6 +64,7 @@ class Analysis(Struct):
     solution: Floats1  # a
     inflation: float
     surprise: float  # |L⁻¹ r̄|², which is on average the number of channels seen
+    informed: float  # the number of directions that the data has pinned down, about
     log_likelihood: float
 
     def __init__(self, parts: RunParts, rows: int) -> None:
@@ -94,7 +95,7 @@ class Analysis(Struct):
 
 @kernel
 def analyse(analysis: Analysis) -> None:
-    """Move the members, and write ``log_likelihood`` and ``surprise``. Overwrites the residuals."""
+    """Move the members, and write the last four fields. Overwrites the residuals."""
     particles = analysis.particles
     if analysis.rows > particles.whole:
         _compress(analysis)
@@ -227,7 +228,7 @@ def _solve(analysis: Analysis) -> None:
 
     solution = analysis.solution
     copy(solution, analysis.means[0, -rank:])
-    surprise = log_determinant = 0.0
+    surprise = log_determinant = informed = 0.0
     for i in range(rank):
         rest = solution[i]
         for j in range(i):
@@ -236,6 +237,7 @@ def _solve(analysis: Analysis) -> None:
         solution[i] = rest / root[i, i]
         surprise += solution[i] ** 2
         log_determinant += math.log(root[i, i])
+        informed += 1 - 1 / root[i, i] ** 2
     squared_move = surprise
     for i in range(rank - 1, -1, -1):
         solution[i] /= root[i, i]
@@ -243,6 +245,7 @@ def _solve(analysis: Analysis) -> None:
         squared_move -= solution[i] ** 2
 
     analysis.surprise = surprise
+    analysis.informed = informed
     analysis.log_likelihood = -surprise / 2 - log_determinant
     if not math.isfinite(analysis.log_likelihood):
         raise FilterError("the sensor turned NaN or infinite")

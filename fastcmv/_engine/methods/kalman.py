@@ -19,7 +19,7 @@ from fastcmv._engine.methods.analysis import Analysis, analyse
 from fastcmv._engine.methods.sensor import SampleSensor, whiten_residuals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import draw_bridge, factor_seen, noise_factor
-from fastcmv._engine.run import Run
+from fastcmv._engine.run import DEGENERATE, Run
 from fastcmv._errors import ModelError
 from fastcmv._kernels.matrices import add_gram, cholesky, clear
 from fastcmv._kernels.rows import add_scaled, fill
@@ -28,6 +28,14 @@ from fastcmv._numba.arrays import Floats, Floats3
 from fastcmv._numba.jit import inlined, kernel, viewing
 from fastcmv._numba.structs import Struct
 from fastcmv._numba.threads import chunk_range, parallel_for
+
+# A few members are judged by running means over about 1 / _FORGETTING rows. A longer memory would
+# overlook more of a bad start, and a shorter one would warn sooner.
+_FORGETTING = 0.05
+_MOST_INFORMED = 0.3  # of the members' directions; noise then moves the mean by half a deviation
+_MOST_SURPRISE = 2.0  # for each channel, where the right law gives 1
+_LARGEST_SURPRISE = 3.0  # that one row counts for, so that a few bad ones are no verdict
+_INFORMED, _SURPRISE = range(2)  # the running means
 
 
 class _Kalman(Struct):
@@ -38,6 +46,7 @@ class _Kalman(Struct):
 
     finish_residuals: Callable[[Run], None] | None  # after the move
     inflation_at: int  # in the run's memory, if a smoother has made room for it there; else -1
+    means_at: int  # in the run's memory, if the members are few enough to be judged
     roots: Floats3  # on a path: the Cholesky factor of each block's precision
 
 
@@ -74,6 +83,9 @@ def add_kalman(parts: RunParts) -> None:
         sweep=parts.sweep,
         prepare_update=parts.prepare_update,
     )
+    if particles.whole <= 2 * particles.components:
+        kalman.means_at = bound.remember("kalman.health", (2,)).offset
+        parts.at_row.append(functools.partial(_judge_members, kalman))
     parts.sweep = functools.partial(_sweep, kalman)
     parts.update_cost += len(analysis.root) * particles.components // 8  # 8 products cost a move
     if bound.kind == "samples":
@@ -125,6 +137,23 @@ def _sweep(kalman: _Kalman, run: Run) -> None:
 def _add_likelihood(run: Run, log_likelihood: float) -> None:
     run.log_likelihood += log_likelihood
     run.log_mass += log_likelihood
+
+
+@kernel
+def _judge_members(kalman: _Kalman, run: Run) -> None:
+    """Mark the row if the members are too few to span the state, or have strayed from the data."""
+    seen = 0
+    for value in run.data[run.row]:
+        seen += not math.isnan(value)
+    if not seen:
+        return
+    n = run.particles.whole
+    means = run.memory[kalman.means_at :]
+    surprise = min(kalman.analysis.surprise / seen, _LARGEST_SURPRISE)
+    means[_INFORMED] += _FORGETTING * (kalman.analysis.informed - means[_INFORMED])
+    means[_SURPRISE] += _FORGETTING * (surprise - means[_SURPRISE])
+    too_few = n <= run.particles.x.shape[1] and means[_INFORMED] > _MOST_INFORMED * n
+    run.table[DEGENERATE, run.row] = too_few or means[_SURPRISE] > _MOST_SURPRISE
 
 
 # Samples, and cells

@@ -57,6 +57,8 @@ class LagHistory(History):
         self.base = -1
         self.ancestor_states = particles.new_scratch(d)
         parts.at_row.append(functools.partial(_at_row, self))
+        moved = self.moved_starts = np.zeros(rows, bool)  # by guiding, for the gap before each row
+        parts.on_moved_starts.append(lambda row, _: moved.put(row, True))
 
 
 @kernel

@@ -15,7 +15,7 @@ from fastcmv._engine.population.choice import MEMBERS
 from fastcmv._engine.run import GUIDED, JITTERED, Run
 from fastcmv._engine.step import was_resampled
 from fastcmv._inference.smoothing.history import History, Indices2, keep, keep_ancestors
-from fastcmv._inference.smoothing.markov_state import MarkovState, keep_state, may_jitter
+from fastcmv._inference.smoothing.markov_state import MarkovState, keep_state
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.rows import add_scaled, assign_affine, copy
 from fastcmv._measure.particles import Worker, select_tile
@@ -62,7 +62,7 @@ class WholeHistory(History):
         has_substeps = self.has_density and (
             parts.automatic_steps or bool(self.gap_steps[1:].max(initial=0) > 1)
         )
-        changes_starts = bool(bound.model.reset) or may_jitter(parts)
+        changes_starts = bool(bound.model.reset or parts.options.jitter)
         heights = {
             "local": bound.terms.local_rows * self.has_density,
             "starts": state.size if is_kalman else d * changes_starts,

@@ -57,9 +57,10 @@ def mend_lagged_rows(
     """
     rows = np.arange(len(filtered))
     last = np.minimum(rows + lag, rows[-1])  # that each row is conditioned on
-    jitters = np.append(0, np.cumsum(filtered.jittered))
+    # The number of gaps so far that did not start from the true ancestors.
+    breaks = np.cumsum(history.moved_starts | np.append(False, filtered.jittered[:-1]))
     merged = history.lineages < filtered.ess[last] / 3  # else the filter itself has no more
-    wanted = (merged & (history.lineages < _FEW_LINEAGES)) | (jitters[last] > jitters[rows])
+    wanted = (merged & (history.lineages < _FEW_LINEAGES)) | (breaks[last] > breaks)
     if options.method == "kalman":
         wanted = rows < last
     if not wanted.any():

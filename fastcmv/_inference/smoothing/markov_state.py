@@ -1,22 +1,19 @@
 """What regression must know of a particle: all that its future depends on, at two rows in turn."""
 
 import functools
+from collections.abc import Collection
 
 import numpy as np
 
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.population.choice import MEMBERS
-from fastcmv._engine.run import Run
+from fastcmv._engine.run import JITTERED, Run
+from fastcmv._engine.step import is_at_start_of_gap
 from fastcmv._kernels.rows import copy
 from fastcmv._measure.particles import Particles, Worker, select_tile
 from fastcmv._numba.arrays import Floats, Integers1
 from fastcmv._numba.jit import kernel, viewing
 from fastcmv._numba.structs import Struct
-
-
-def may_jitter(parts: RunParts) -> bool:
-    options = parts.options
-    return options.method == "auto" if options.jitter is None else bool(options.jitter)
 
 
 class MarkovState(Struct):
@@ -58,9 +55,17 @@ class MarkovState(Struct):
         """
         self.parents_row = parts.bound.attach("parent", (self.size,)).offset
         parts.at_row.append(functools.partial(_become_parents, self))
-        parts.after_resampling.append(functools.partial(_follow_jitter, self))
+        parts.before_terms.append(functools.partial(_follow_jitter, self))
+        parts.on_moved_starts.append(
+            functools.partial(self._follow_guiding, parts.bound.model.reset)
+        )
         if parts.options.method == "kalman":
             self.inflation_at = parts.bound.remember("inflation", ()).offset
+
+    def _follow_guiding(self, reset: Collection[int], row: int, starts: Floats) -> None:
+        attached = self.particles.current_attached()
+        for component in set(range(len(starts))) - {each % len(starts) for each in reset}:
+            attached[:, self.parents_row + component].flat[: self.particles.n] = starts[component]
 
 
 @viewing
@@ -88,7 +93,8 @@ def _become_parents(state: MarkovState, run: Run) -> None:
     real. Going back, it would then grow by the inflation at each row. So a step back gives that up:
     all of it where the members are at most twice the components, and none as they grow in number.
     """
-    _copy_to_parents(state, state.size)
+    for i in range(state.size):
+        _copy_to_parents(state, i)
     if state.inflation_at >= 0:
         inflation = max(run.memory[state.inflation_at], 1.0)
         state.damping = inflation ** -min(2 * state.size / run.particles.whole, 1.0)
@@ -96,15 +102,18 @@ def _become_parents(state: MarkovState, run: Run) -> None:
 
 
 @kernel
-def _follow_jitter(state: MarkovState) -> None:
-    _copy_to_parents(state, state.particles.x.shape[1])
+def _follow_jitter(state: MarkovState, run: Run) -> None:
+    """When a gap opens. The components that have been reset keep their values from before."""
+    if run.row and run.table[JITTERED, run.row - 1] and is_at_start_of_gap(run):
+        for component in range(run.particles.x.shape[1]):
+            if component not in run.accumulators:
+                _copy_to_parents(state, component)
 
 
 @kernel
-def _copy_to_parents(state: MarkovState, rows: int) -> None:
+def _copy_to_parents(state: MarkovState, i: int) -> None:
     particles = state.particles
     worker = particles.workers[0]
     for tile in range(len(particles.x)):
         select_tile(worker, particles, tile)
-        for i in range(rows):
-            copy(worker.attached[state.parents_row + i], _row(state, worker, i))
+        copy(worker.attached[state.parents_row + i], _row(state, worker, i))

@@ -325,13 +325,13 @@ def check_attached_rows_go_through_a_checkpoint():
 
 
 def check_kalman():
-    assert_close(run(linear(), method="kalman"), run(linear(), comm=None, method="kalman"))
+    assert_close(*(rows(run(linear(), comm=comm, method="kalman")) for comm in (COMM, None)))
     cells = fc.Cells(np.linspace(0, 1, 250), 0.01)  # more than the members
     model = fc.Model(
         sensor=lambda x, u: np.sin(x * u), initial=lambda rng, n: rng.normal(size=n), cells=cells
     )
     data = fc.Observations.from_increments(np.full((2, 250), 0.01), dt=1.0)
-    assert_close(*(run(model, data, 200, comm, method="kalman") for comm in (COMM, None)))
+    assert_close(*(rows(run(model, data, 200, comm, method="kalman")) for comm in (COMM, None)))
 
 
 def check_population():
