@@ -19,7 +19,7 @@ def interleave_loop(back_branch: Any, count: int, *labels: str) -> None:
     hints: list[list[Any]] = [[label] for label in labels]
     hints.append(["llvm.loop.interleave.count", ir.IntType(32)(count)])
     # LLVM wants the first operand of a loop's metadata to be that metadata itself.
-    loop = module.add_metadata([module.get_unique_name("loop")])
+    loop = module.add_metadata([f"loop {len(module.metadata)}"])  # equal nodes would be shared
     loop.operands = (loop, *map(module.add_metadata, hints))
     back_branch.set_metadata("llvm.loop", loop)
 
