@@ -147,6 +147,12 @@ def compile_blocks(
 # Emitting LLVM code.
 
 
+class VariablesOnStack:
+    """A mixin for `Lower`, by which its ``varmap`` has the place of every variable."""
+
+    _disable_sroa_like_opt = True
+
+
 def emit_status_call(context: Any, builder: Any, compiled: Any, values: Sequence[Any]) -> Any:
     """Emit a call that does not pass an exception on. Gives the call's status and its result."""
     context.add_linking_libs([compiled.library])

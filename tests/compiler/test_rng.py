@@ -156,6 +156,53 @@ def test_choices_without_replacement_and_a_covariance_for_each_particle():
     assert_follows(total, stats.norm(0, 3**0.5))
 
 
+SWITCHING = np.array([[0.5, 0.5, 0.0], [0.1, 0.2, 0.7]])
+LEVELS = np.array([10, 20, 30])
+
+
+def regimes(x, rng):
+    regime = rng.choice(3, p=SWITCHING[int(x[0])])
+    return np.array([regime, LEVELS[regime], SWITCHING[-1, regime]])
+
+
+def test_packs_look_up_tables_by_what_they_drew():
+    regime, level, chance = drawn(regimes, np.c_[np.arange(TILE) % 2, np.zeros(TILE)])
+    assert way(regimes) == "packs"
+    for row in (0, 1):
+        law = stats.rv_discrete(values=(range(3), SWITCHING[row]))
+        assert_follows(regime[row::2], law, np.arange(2))
+    np.testing.assert_array_equal(level, LEVELS[regime.astype(int)])
+    np.testing.assert_array_equal(chance, SWITCHING[1, regime.astype(int)])
+    with pytest.raises(fc.ModelError, match="IndexError"):
+        drawn(regimes, (2, 0))
+
+
+COVARIANCE = np.array([[2.0, 0.6], [0.6, 1.0]])
+
+
+def ratios(x):
+    if not abs(x[0]) > 1e-9:
+        return LEVELS[:2] * 1.0 + np.zeros(2)
+    return np.array([x[1] / x[0], 1.0])
+
+
+def guarded(x, rng):
+    new = SWITCHING.copy()[0, :2]
+    new[1] = fc.logpdf.multivariate_normal(x, np.zeros(2), COVARIANCE) + ratios(x)[0]
+    return new[0] * rng.normal(), new[1]
+
+
+@pytest.mark.parametrize("odd_one", [(1.0, 2.0), (0.0, 2.0), (1.0, math.nan)])
+def test_packs_take_a_branch_together_or_give_the_tile_up(odd_one):
+    x = np.random.default_rng(0).normal(size=(TILE, 2))
+    x[700] = odd_one
+    noise, values = drawn(guarded, x, tiles=1)
+    assert way(guarded) == "packs"
+    expected = [fc.logpdf.multivariate_normal(y, (0, 0), COVARIANCE) + ratios(y)[0] for y in x]
+    np.testing.assert_allclose(values, expected, rtol=1e-11)
+    np.testing.assert_array_equal(noise, drawn(guarded, (0.0, 1.0), tiles=1)[0])
+
+
 @pytest.mark.parametrize("lane", [70, 130])  # in a vector, and after the last whole one
 @pytest.mark.parametrize(
     ("function", "state", "words"),

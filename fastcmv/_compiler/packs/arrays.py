@@ -5,12 +5,15 @@ import math
 import operator
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload_method
 
+from fastcmv import logpdf
+from fastcmv._compiler.packs.branches import give_up_if_any
 from fastcmv._compiler.packs.kinds import (
     FLAGS,
     FLOATS,
@@ -24,6 +27,7 @@ from fastcmv._compiler.packs.kinds import (
 )
 from fastcmv._compiler.packs.lifting import lifted, pack_jit, with_packs
 from fastcmv._compiler.stand_ins import REAL, forward
+from fastcmv._kernels.matrices import cholesky
 from fastcmv._numba.compat import cpu_features, value_of
 from fastcmv._numba.jit import INLINE, OPTIONS
 from fastcmv._numba.structs import WORD
@@ -305,6 +309,48 @@ def summed_over_channels(density: Any) -> Any:
     return with_packs(lifted(density, over_arrays=False), total, _is_vector)
 
 
+@_unchecked
+def _copy_to_packs(array: Any) -> Any:
+    out = _empty(array.shape)
+    for index in np.ndindex(array.shape):
+        out[index] = array[index]
+    return out
+
+
+_plain_copy = numba.njit(**OPTIONS | INLINE)(lambda value: value.copy())
+
+
+@intrinsic
+def copy(typing: Any, *kinds: Any) -> Any:
+    """``array.copy()``. Floats are copied in order to be changed, and so become packs."""
+    floats = getattr(kinds[0], "dtype", None) == types.float64
+    return forward(typing, _copy_to_packs if floats else _plain_copy, kinds)
+
+
+_isnan = lifted(math.isnan)
+
+
+@_unchecked
+def _joint_normal(y: Any, mean: Any, cov: Any) -> Any:
+    """`logpdf.multivariate_normal` for a covariance that all share, which is factored once."""
+    errors = y - mean
+    k = len(errors)
+    if len(y) != len(mean):
+        raise ValueError("y and mean differ in length")
+    peak = logpdf.multivariate_normal(np.zeros(k), np.zeros(k), cov)  # which checks cov
+    factor = np.empty((k, k))
+    cholesky(factor, cov, 0.0)
+    squares = 0.0
+    for i in range(k):
+        errors[i] = (errors[i] - _inner(factor[i, :i], errors[:i])) / factor[i, i]
+        squares = squares + errors[i] * errors[i]
+    density = peak - 0.5 * squares
+    give_up_if_any(_isnan(density))  # perhaps a channel is missing
+    return density
+
+
+JOINT_NORMAL = with_packs(logpdf.multivariate_normal, _joint_normal)
+JOINT_NORMAL.may_give_up = True
 MATMUL = with_packs(operator.matmul, _product)
 ARRAY_FUNCTIONS = {
     **{getattr(np, k): with_packs(getattr(np, k), v, _is_vector) for k, v in _OF_VECTORS.items()},
@@ -313,6 +359,7 @@ ARRAY_FUNCTIONS = {
     np.linalg.norm: with_packs(
         np.linalg.norm, _unchecked(lambda v: _root(_inner(v, v))), _is_vector
     ),
+    logpdf.multivariate_normal: JOINT_NORMAL,
     np.dot: with_packs(np.dot, _product),
     np.array: with_packs(np.array, _array),
     # What a function makes in order to fill it will be filled with packs.

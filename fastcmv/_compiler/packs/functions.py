@@ -17,13 +17,16 @@ from fastcmv._compiler.binding import Bound, part_read, tuple_type, type_of
 from fastcmv._compiler.copying import module_with
 from fastcmv._compiler.emitter import Emitter
 from fastcmv._compiler.frame import Argument, Bundle, Generator, Shape, Slot
+from fastcmv._compiler.inspection import builds_arrays
+from fastcmv._compiler.packs import tables  # noqa: F401  # lets packs index arrays
 from fastcmv._compiler.packs.arrays import ARRAY_FUNCTIONS, summed_over_channels
+from fastcmv._compiler.packs.branches import AT_BRANCH, reasons_to_give_up
 from fastcmv._compiler.packs.kinds import FLOATS, VECTOR, WIDTH, PackArray, view_of
 from fastcmv._compiler.packs.lifting import lifted, pack_jit
 from fastcmv._compiler.rng.calls import PackDraws
 from fastcmv._compiler.stand_ins import is_special, real, swapped
 from fastcmv._compiler.vectorize import by_position
-from fastcmv._numba.compat import value_of
+from fastcmv._numba.compat import function_llvm, value_of
 from fastcmv._numba.structs import WORD
 
 _DENSITIES = (
@@ -101,7 +104,17 @@ def on_packs(bound: Bound) -> tuple[Any, dict[str, Any]] | None:
         return None
     compiled = dispatcher.overloads[kinds]
     result = compiled.signature.return_type
+    if AT_BRANCH in reasons_to_give_up(compiled) and not builds_arrays(
+        function_llvm(bound.compiled)
+    ):
+        return None  # single particles are quick enough, and packs might give up every time
     return None if isinstance(result, types.List) else (compiled, defaults)
+
+
+def branches_on_packs(bound: Bound) -> bool:
+    """Whether it keeps to packs only while its particles take the same branches."""
+    compiled = on_packs(bound)
+    return compiled is not None and AT_BRANCH in reasons_to_give_up(compiled[0])
 
 
 class PackEmitter(Emitter):
@@ -116,7 +129,27 @@ class PackEmitter(Emitter):
             if isinstance(slot, Slot) and slot.varies:
                 self._fill_last_pack(slot)
                 self._before_loop = self._builder.block
+        builder = self._builder
+        self._given_up = None
+        if any(reasons_to_give_up(self._compiled(bound)[0]) for *_, bound in functions):
+            self._given_up = builder.append_basic_block("given_up")
         super().loop(number, functions)
+        if self._given_up:
+            done = builder.append_basic_block("done")
+            builder.branch(done)
+            builder.position_at_end(self._given_up)
+            Emitter(self._context, builder, self._frame, self._out, self._tile).loop(
+                number, functions
+            )
+            builder.branch(done)
+            builder.position_at_end(done)
+
+    def _raise_if(self, condition: Any, status: Any) -> None:
+        if self._given_up:
+            with cgutils.if_unlikely(self._builder, status.is_stop_iteration):
+                self._free_scratch()
+                self._builder.branch(self._given_up)
+        super()._raise_if(condition, status)
 
     def _fill_last_pack(self, slot: Slot) -> None:
         """Copy the last particle to the unused lanes, where a stale value might raise."""

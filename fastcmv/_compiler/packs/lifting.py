@@ -11,7 +11,8 @@ from numba import types
 from numba.core import cgutils, ir as numba_ir
 from numba.extending import intrinsic
 
-from fastcmv._compiler.checks import CheckingLower, Checks, Operand
+from fastcmv._compiler.checks import Checks, Operand
+from fastcmv._compiler.packs.branches import PackLower
 from fastcmv._compiler.packs.kinds import (
     FLAGS,
     FLOATS,
@@ -63,7 +64,7 @@ _INSTRUCTIONS = {
 }
 
 
-class _Lifted:
+class Lifted:
     """``function`` for given kinds of packs and numbers."""
 
     def __init__(self, typing: Any, function: Any, kinds: list[Any]) -> None:
@@ -172,7 +173,7 @@ def lifted(function: Any, over_arrays: bool = True, stretches: bool = True) -> A
         ]
         if not all(isinstance(item, (*REAL, Pack, types.NoneType)) for item in items):
             return None
-        each = _Lifted(typing, function, items)
+        each = Lifted(typing, function, items)
         if each.result is None:
             return None
 
@@ -244,12 +245,23 @@ def _operator(function_ir: Any, expression: Any) -> Any:
     return _in_place(expression.fn, plain) if expression.op == "inplace_binop" else plain
 
 
+def _swap_copy(state: Any, block: Any, assignment: Any) -> None:
+    from fastcmv._compiler.packs.arrays import copy  # which imports this module
+
+    call = assignment.value
+    if call.op == "call" and not (call.args or call.kws):
+        method = definition_of(state.func_ir, call.func)
+        if getattr(method, "op", "") == "getattr" and method.attr == "copy":
+            call_in_place_of(block, assignment, copy, [method.value])
+
+
 def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
     unshare_operand(state, block, assignment)
     if assignment.value.op == "call" and len(assignment.value.args) == 1:
         callee = definition_of(state.func_ir, assignment.value.func)
         if isinstance(callee, numba_ir.Global) and callee.value is int:
             call_in_place_of(block, assignment, _integer(), list(assignment.value.args))
+    _swap_copy(state, block, assignment)
     swap_constructor(state, block, assignment)
     old = assignment.value
     if old.op == "build_list" and old.items:  # changing it then fails to type
@@ -259,7 +271,7 @@ def _lift_operator(state: Any, block: Any, assignment: Any) -> None:
         call_in_place_of(block, assignment, _operator(state.func_ir, old), operands)
 
 
-_PackCompiler = compiler_with(CheckingLower, _lift_operator)
+_PackCompiler = compiler_with(PackLower, _lift_operator)
 
 
 def pack_jit(function: Any, **options: Any) -> Any:
