@@ -32,9 +32,11 @@ _MANGLED = re.compile(r"(\d+)(\w+)")
 
 _ARRAY = "builds an array or a list for each particle. Use numbers and tuples"
 _LOOP = "has a loop that was not unrolled. Give it a short, fixed length, with no break"
-_BRANCH = "branches on the particle, in a function that uses arrays or loops. Write np.where"
+_BRANCH = (
+    "branches on the particle, in a function that uses arrays or loops, which is slow wherever "
+    "particles take different branches. Write np.where"
+)
 _CALL = "calls {}, which takes one particle at a time. {}"
-_DRAW = "draws by rng.{}, which takes one particle at a time here. For normals, use the argument z"
 _UNEXPLAINED = "LLVM found vectors no faster here, as it may for a table or an integer division"
 _INSTEAD = {"gamma": "Write exp(lgamma(x)) for a positive x"}
 # These give one number from an array, by a loop or a call that does not bear their name.
@@ -59,7 +61,7 @@ def verdict(bound: Bound, tile: int) -> Verdict:
     if not bound.varies:
         return Verdict(True, "the same for all particles, so it is evaluated once")
     if runs_on_packs(bound):
-        return Verdict(True, "64 particles at a time")
+        return _verdict_on_packs(bound)
     parts = split(bound)
     compiled = parts.body if parts else bound.compiled
     code = function_llvm(compiled)
@@ -74,12 +76,20 @@ def verdict(bound: Bound, tile: int) -> Verdict:
     if any(cause in (_ARRAY, _LOOP) for _, cause in causes):
         causes = [*_branches(bound), *causes]
     start = typed_form(compiled).state.func_ir.loc
-    causes = causes or list(_draws(typed_form(compiled)))
     causes = causes or [(start, _call(name)) for name in obstacles.calls[:1]]
     lines = (
         at(place.filename, place.line, cause) for place, cause in causes or [(start, _UNEXPLAINED)]
     )
     return Verdict(False, "\n".join(dict.fromkeys(lines)))
+
+
+def _verdict_on_packs(bound: Bound) -> Verdict:
+    from fastcmv._compiler.packs.functions import branches_on_packs  # slow to import
+
+    if not branches_on_packs(bound):
+        return Verdict(True, "64 particles at a time")
+    causes = list(_branches(bound)) or [(typed_form(bound.compiled).state.func_ir.loc, _BRANCH)]
+    return Verdict(False, "\n".join(at(place.filename, place.line, why) for place, why in causes))
 
 
 def at(file: str, line: int, cause: str) -> str:
@@ -110,11 +120,11 @@ def _causes(typed: Typed, obstacles: _Obstacles, seen: set[int]) -> Iterator[tup
                     yield from _causes(typed_form(helper), obstacles, seen)
         elif allocates and _is_new_array(typed, each):
             yield each.loc, _ARRAY
-        elif callee is not None:
+        elif callee is not None and not _is_draw(callee):
             name = _name_of(typed, value)
             on_arrays = any(isinstance(typed.kinds[v.name], types.Array) for v in value.args)
             if name in names or (on_arrays and name in _SEARCHES and (names or loops)):
-                yield each.loc, _DRAW.format(name) if _is_draw(callee) else _call(name)
+                yield each.loc, _call(name)
     if loops:
         for loop in compute_cfg_from_blocks(typed.blocks).loops().values():
             yield typed.blocks[loop.header].terminator.loc, _LOOP
@@ -135,12 +145,6 @@ def _name_of(typed: Typed, call: Any) -> str:
     sources = (each.value for each in _expressions(typed) if each.target.name == call.func.name)
     attribute = next((each.attr for each in sources if each.op == "getattr"), "")
     return attribute or getattr(called(typed, call), "__name__", "")
-
-
-def _draws(typed: Typed) -> Iterator[tuple[Any, str]]:
-    for each in _expressions(typed):
-        if each.value.op == "call" and _is_draw(typed.kinds[each.value.func.name]):
-            yield each.loc, _DRAW.format(_name_of(typed, each.value))
 
 
 def _branches(bound: Bound) -> Iterator[tuple[Any, str]]:

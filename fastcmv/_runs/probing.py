@@ -82,6 +82,15 @@ def _is_hidden(size: float, function: UserFunction, probes: "_Probes", plain: li
     return not (shows(size * _NUDGE) or (size.is_integer() and shows(1) and shows(-1)))
 
 
+class _FrozenGenerator(np.random.RandomState):
+    """``rng``, from the streams that NumPy will never change."""
+
+    def integers(self, low: Any, high: Any = None, size: Any = None, endpoint: bool = False) -> Any:
+        if high is None:
+            return self.randint(low + endpoint, size=size)
+        return self.randint(low, high + endpoint, size)
+
+
 class _Probes:
     """Arguments of the given ``sizes``. They go by name, so the order of a dict does not matter."""
 
@@ -112,7 +121,7 @@ class _Probes:
         if name in _BUNDLES:
             return by_name({k: self._argument(f"{name}.{k}", each, probe) for k, each in shape})
         if name == "rng":
-            return np.random.RandomState(probe)  # NumPy will never change this stream
+            return _FrozenGenerator(probe)
         if name == "out":
             return np.zeros(shape)
         return np.resize(self._numbers(name)[probe], shape)[()]
