@@ -43,8 +43,8 @@ COMPARISONS = [
     *(
         Comparison(
             f"guided, a healthy run under auto, N = {n}",
-            functools.partial(ours, 1, 2.0, HEALTHY_ROWS, n, "auto"),
-            {"bootstrap": functools.partial(ours, 1, 2.0, HEALTHY_ROWS, n, "bootstrap")},
+            functools.partial(ours, 1, 4.0, HEALTHY_ROWS, n, "auto"),
+            {"bootstrap": functools.partial(ours, 1, 4.0, HEALTHY_ROWS, n, "bootstrap")},
             tolerance=0,
             items=n * HEALTHY_ROWS,
         )

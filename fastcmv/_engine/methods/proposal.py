@@ -238,9 +238,16 @@ class Proposal:
         target = product(mode.end_slope, parents - mode.parent[:, None], threads)
         target += mode.end[:, None]
         f = objective(u)
+        step = miss = _finite(product(mode.to_u, target - self._replay.ends(), threads))
         for _ in range(_AIMING_STEPS):
-            u = u + _finite(product(mode.to_u, target - self._replay.ends(), threads))
+            u = u + step
             value = objective(u)
+            # The secant method, since a particle's noise may be of another size than the pilot's.
+            left = _finite(product(mode.to_u, target - self._replay.ends(), threads))
+            gained = miss - left
+            length = _finite((step * gained).sum(axis=0) / np.square(gained).sum(axis=0))
+            miss = left
+            step = length.clip(0.05, 20) * miss
             best = np.where(value > f, u, best)
             f = np.maximum(value, f)
         return best
