@@ -21,6 +21,7 @@ from fastcmv._engine.parts import Plugin, has_substeps, steps_by_row
 from fastcmv._engine.population.choice import own_cloud_serves
 from fastcmv._engine.progress import Progress, next_slice, progress_bar
 from fastcmv._engine.run import LOG_LIKELIHOOD
+from fastcmv._engine.step import step
 from fastcmv._errors import FilterError, ModelError
 from fastcmv._kernels.memory import room_for
 from fastcmv._kernels.rows import copy
@@ -160,6 +161,7 @@ class Simulator:
         truths = Batch(self.truth, count)
         self.paths = Paths(
             emitter=emitter,
+            step=step,
             truths=truths,
             filters=truths,
             data=np.empty((count, rows, channels)),

@@ -18,7 +18,7 @@ from fastcmv._engine.noise import draw_normals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import noise_factor
 from fastcmv._engine.run import Run
-from fastcmv._engine.step import lend_terms, step
+from fastcmv._engine.step import lend_terms
 from fastcmv._kernels.random import Purpose, fill_normals, whole_blocks
 from fastcmv._kernels.rows import copy, copy_rows, fill
 from fastcmv._measure.particles import Worker, select_tile
@@ -179,6 +179,7 @@ class Paths(Struct):
     emitter: Emitter
     truths: Batch
     filters: Batch
+    step: Callable[[Run], None]  # a field, so that the loops here do not compile it again
     step_with_filter: Callable[["Paths"], None] | None  # for a model that reads the filter
     data: Floats3
     count: int
@@ -197,14 +198,14 @@ def step_with_filter(paths: Paths) -> None:
     truth = paths.truths.run
     lender = paths.filters.run
     if lender.row < paths.rows_due:
-        step(lender)
+        paths.step(lender)
         return
     lend_terms(lender, truth)
     paths.in_truth = True
-    step(truth)
+    paths.step(truth)
     paths.in_truth = False
     if paths.on_samples:
-        step(lender)
+        paths.step(lender)
     elif truth.ends_row and _ends_data_row(paths.emitter, truth.row - 1):
         if paths.is_blind:
             _return_to_gap_start(paths.gap_start, lender)
@@ -214,7 +215,7 @@ def step_with_filter(paths: Paths) -> None:
         if not paths.is_blind:
             _remember_gap_start(paths.gap_start, lender)
         paths.is_blind = True
-        step(lender)
+        paths.step(lender)
 
 
 @kernel
@@ -238,7 +239,7 @@ def advance_paths(paths: Paths, steps: int) -> int:
         if paths.step_with_filter:
             paths.step_with_filter(paths)
         else:
-            step(truth)
+            paths.step(truth)
         if truth.row == len(truth.data) and lender.row == len(lender.data):
             _keep_path(paths)
             paths.done += 1

@@ -69,6 +69,7 @@ def test_y_changes_only_at_the_rows_that_are_returned():
     assert_allclose(one.signal, [0, 0, one.observations.values[1]])
 
 
+@pytest.mark.slow
 def test_a_forecast_covers_the_outcomes_of_simulate():
     for model in (BANKS, STEERED):
         live = fc.Filter(model, 5000, dt=DT, seed=1)

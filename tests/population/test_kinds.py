@@ -65,7 +65,7 @@ def test_the_default_crowd_stands_for_an_infinite_one():
     assert_within_error(found, [*exact.mean[-1], *exact.var[-1], exact.log_likelihood])
 
 
-@pytest.mark.parametrize("options", [{}, {"qmc": True}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"qmc": True}, marks=pytest.mark.slow)])
 def test_without_common_noise_the_data_leave_the_crowd_alone(options):
     data = increments(WANDER * DT + 0.1, dt=DT)
     exact = kalman(ALONE, data)
@@ -97,6 +97,15 @@ def test_smoothing_beside_a_population_and_a_hidden_noise():
         exact = kalman_rts(WANDER[:5, None], *np.reshape(numbers, (4, 1, 1)), [1.0], [[0.25]])
         runs = [fc.smooth(model, data, 2000, dt=DT, seed=seed).mean for seed in range(16)]
         assert_within_error(runs, exact.smooth_mean[:, 0])
+
+
+@pytest.mark.slow
+def test_crowds_are_smoothed():
+    """The last row is the filter's, and an earlier one is surer than the filter was."""
+    smoothed = fc.smooth(SAMPLED, SAMPLES, 4000, dt=DT, n_members=4, seed=1)
+    exact = kalman(SAMPLED, SAMPLES, 4, common=0.8)
+    assert_allclose(smoothed.mean[-1], exact.mean[-1, 0], atol=0.03)
+    assert np.all(smoothed.var[:-1] < exact.var[:-1, 0])
 
 
 def test_a_revealed_crowd_is_the_filter_itself():
