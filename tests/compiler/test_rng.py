@@ -94,6 +94,7 @@ LAWS += [stats.nbinom(2.5, 0.1), stats.randint(0, 4), stats.randint(-2, 4), stat
 LAWS += [stats.binom(2, 0.5, loc=10)]
 
 
+@pytest.mark.slow
 def test_each_method_means_what_it_does_in_numpy():
     rows = drawn(numbers)
     for row, law in zip(rows, LAWS, strict=True):
@@ -124,6 +125,7 @@ def vectors(x, rng):
     return first, second, third, a, b, c, shifted[1, 0], rng.poisson(x)[0] // (first + third)
 
 
+@pytest.mark.slow
 def test_vectors_follow_their_laws_on_packs_and_singly_alike():
     rows = drawn(vectors, (30, 0.2))
     assert way(vectors) == "packs"
@@ -148,6 +150,7 @@ def picks(x, rng):
     return pair[0], pair[1], rng.multivariate_normal((0, 0), cov, size=2)[1].sum()
 
 
+@pytest.mark.slow
 def test_choices_without_replacement_and_a_covariance_for_each_particle():
     first, second, total = drawn(picks, (0.5, 0.25))
     assert np.all(first != second)
@@ -165,6 +168,7 @@ def regimes(x, rng):
     return np.array([regime, LEVELS[regime], SWITCHING[-1, regime]])
 
 
+@pytest.mark.slow
 def test_packs_look_up_tables_by_what_they_drew():
     regime, level, chance = drawn(regimes, np.c_[np.arange(TILE) % 2, np.zeros(TILE)])
     assert way(regimes) == "packs"
@@ -193,6 +197,7 @@ def guarded(x, rng):
 
 
 @pytest.mark.parametrize("odd_one", [(1.0, 2.0), (0.0, 2.0), (1.0, math.nan)])
+@pytest.mark.slow
 def test_packs_take_a_branch_together_or_give_the_tile_up(odd_one):
     x = np.random.default_rng(0).normal(size=(TILE, 2))
     x[700] = odd_one
@@ -215,6 +220,7 @@ def test_packs_take_a_branch_together_or_give_the_tile_up(odd_one):
         (picks, (0.5, 0.75), r"choice needs each of p .* -0\.25$"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_argument_is_given_with_its_value_and_the_time(function, state, words, lane):
     x = np.tile((1, 0.25), (TILE, 1))
     x[lane] = state
