@@ -204,6 +204,7 @@ def test_a_lag_over_modes_says_that_it_has_lost_the_law():
         fc.smooth(switching(8), samples(y), 3000, lag=100, seed=1)
 
 
+@pytest.mark.slow
 def test_whole_numbers_stay_whole_and_keep_their_total():
     def flow(x, rng):
         moved = rng.binomial(int(x[0]), 0.02) - rng.binomial(int(x[1]), 0.02)

@@ -52,12 +52,15 @@ def test_without_noise_it_is_kalman_from_the_members_moments(n):
     assert_allclose(inflated.var[0], 1.5**2 * found.var[0])
 
 
-@pytest.mark.parametrize("qmc", [False, True])
-def test_samples(qmc):
+def test_samples():
     exact = kalman_rts(Y, F, np.eye(2) / 4, H, NOISE @ NOISE.T, np.zeros(2), np.eye(2))
-    check(LINEAR, samples(Y), exact.mean, exact.cov.diagonal(0, 1, 2), exact.loglik, qmc=qmc)
+    runs = check(LINEAR, samples(Y), exact.mean, exact.cov.diagonal(0, 1, 2), exact.loglik)
+    quasi = [kalman(LINEAR, samples(Y), 8000, seed=seed, qmc=True) for seed in range(16)]
+    errors = [np.square([run.mean - exact.mean for run in each]).mean() for each in (quasi, runs)]
+    assert errors[0] < errors[1] / 2
 
 
+@pytest.mark.slow
 def test_a_path_with_common_noise_and_the_measure():
     given = {"a": -0.5, "abar": 0.8, "s1": 0.7, "s2": 0.6, "c": 2.0, "cbar": -0.4, "p0": 0.5}
     exact = linear_gaussian(Y[:, 0], 0.25, **given)
