@@ -4,9 +4,10 @@ LLVM's code shows what is in the way: a call, an allocation or a loop. The funct
 are then searched for those that can have put it there.
 """
 
+import collections
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from numba import types
@@ -77,10 +78,15 @@ def verdict(bound: Bound, tile: int) -> Verdict:
         causes = [*_branches(bound), *causes]
     start = typed_form(compiled).state.func_ir.loc
     causes = causes or [(start, _call(name)) for name in obstacles.calls[:1]]
-    lines = (
-        at(place.filename, place.line, cause) for place, cause in causes or [(start, _UNEXPLAINED)]
-    )
-    return Verdict(False, "\n".join(dict.fromkeys(lines)))
+    return _slow(causes or [(start, _UNEXPLAINED)])
+
+
+def _slow(causes: list[tuple[Any, str]]) -> Verdict:
+    """From pairs of a place and a cause."""
+    places = collections.defaultdict(list)
+    for place, cause in causes:
+        places[cause].append((place.filename, place.line))
+    return Verdict(False, "\n".join(at(cause, each) for cause, each in places.items()))
 
 
 def _verdict_on_packs(bound: Bound) -> Verdict:
@@ -89,12 +95,14 @@ def _verdict_on_packs(bound: Bound) -> Verdict:
     if not branches_on_packs(bound):
         return Verdict(True, "64 particles at a time")
     causes = list(_branches(bound)) or [(typed_form(bound.compiled).state.func_ir.loc, _BRANCH)]
-    return Verdict(False, "\n".join(at(place.filename, place.line, why) for place, why in causes))
+    return _slow(causes)
 
 
-def at(file: str, line: int, cause: str) -> str:
-    """A cause, and under it the place and the text of the line."""
-    return f"{cause}.\n  {file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+def at(cause: str, places: Iterable[tuple[str, int]]) -> str:
+    """A cause, and under it the file, number and text of each line."""
+    texts = {f"  {file}:{line}": linecache.getline(file, line).strip() for file, line in places}
+    lines = (f"{place}: {text}" if text else place for place, text in texts.items())
+    return "\n".join([f"{cause}.", *lines])
 
 
 def _call(name: str) -> str:

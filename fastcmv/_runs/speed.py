@@ -65,9 +65,7 @@ def explain_speed(
 
 
 def _slow_term(term: Term) -> Verdict:
-    cause = _SLOW_TERMS[type(term)]
-    for each in vars(term).values():
-        if isinstance(each, UserFunction):
-            code = each.python.__code__
-            return Verdict(False, at(code.co_filename, code.co_firstlineno, cause))
-    return Verdict(False, f"{cause}.")
+    functions = (each for each in vars(term).values() if isinstance(each, UserFunction))
+    codes = (each.python.__code__ for each in functions)
+    places = ((code.co_filename, code.co_firstlineno) for code in codes)
+    return Verdict(False, at(_SLOW_TERMS[type(term)], places))

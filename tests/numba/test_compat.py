@@ -1,6 +1,7 @@
 """One test for each private name of Numba. Its name and message say what a new release broke."""
 
 import math
+import types
 
 import numba
 import numpy as np
@@ -108,3 +109,30 @@ def test_the_cache_classes_save_and_load_without_an_index(tmp_path, monkeypatch)
     assert first(1.0) == second(1.0) == 2.0
     assert second.stats.cache_hits, "Dispatcher._cache or IndexDataCacheFile has changed"
     assert not list(tmp_path.rglob("*.nbi")), "FunctionCache no longer uses _cache_file"
+
+
+def test_blocks_compile_as_a_function_of_their_own():
+    def add(a, b):
+        return a + b
+
+    function_ir = compat.run_frontend(add)
+    (block,) = function_ir.blocks.values()
+    original = next(block.find_exprs("binop"))
+    copy = compat.copy_of_expression(original)
+    copy.rhs = copy.lhs
+    assert original.rhs.name == "b", "Expr._kws has changed"
+
+    target = numba.core.registry.cpu_target
+    flags = numba.core.compiler.Flags()
+    like = types.SimpleNamespace(
+        func_ir=function_ir,
+        flags=flags,
+        typingctx=target.typing_context,
+        targetctx=target.target_context,
+    )
+    kinds = (numba.int64, numba.float64)
+    with compat.global_compiler_lock:
+        compiled = compat.compile_blocks(
+            compat.DefaultCompiler, like, function_ir.blocks, "ab", kinds
+        )
+    assert compiled.signature == numba.float64(*kinds)
