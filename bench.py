@@ -23,6 +23,7 @@ import fastcmv as fc
 from asv_benchmarks.benchmarks.workloads import Comparison, Job, Timed, Unavailable, comparisons
 
 OPTIONS = {
+    "baseline": "a checkout of an earlier fastcmv",
     "data": "the folder that holds the catalogue of earthquakes",
     "particles": "a Python that has the package particles",
 }

@@ -2,11 +2,12 @@
 
 import numba
 
-from .workloads import Unavailable, comparisons, engine, hosts, qmc
+from .workloads import Unavailable, comparisons, engine, fitting, hosts, qmc
 
 THREADS = sorted({1, numba.config.NUMBA_NUM_THREADS})
 SELF_TIMED = [each.name for each in hosts.COMPARISONS]
 UNTRACKED = [each.name for each in qmc.COMPARISONS]  # their jobs report what was measured before
+UNTRACKED += [each.name for each in fitting.COMPARISONS[2:]]  # too long to repeat
 
 
 class Workloads:

@@ -147,11 +147,12 @@ def test_a_hundred_parameters():
     assert z.var() == pytest.approx(1, abs=0.1)
 
 
-def test_paths_have_the_smoothers_law_even_from_few_particles():
+@pytest.mark.parametrize("qmc", [False, True])
+def test_paths_have_the_smoothers_law_even_from_few_particles(qmc):
     flow = cases.FLOW[:8]
     data = fc.Observations.from_samples(flow, 1 + np.arange(8), t0=0)
     model = LEVEL.with_params(v=[5e3, 5e3])
-    size = {"tune": 50, "draws": 1000, "n_paths": 800, "seed": 1}
+    size = {"tune": 50, "draws": 1000, "n_paths": 800, "qmc": qmc, "seed": 1}
     posterior = fc.sample_posterior(model, data, 10, {"unused": stats.norm()}, **size)
     prior = 5e3 * (2 + np.minimum.outer(np.arange(8), np.arange(8)))
     gain = prior @ np.linalg.inv(prior + 5e3 * np.eye(8))

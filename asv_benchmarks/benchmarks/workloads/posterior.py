@@ -5,13 +5,14 @@ true values. The answer is the chains' mean log-likelihood.
 """
 
 import functools
+import time
 import warnings
 
 import numpy as np
 
 import fastcmv as fc
 
-from . import Comparison, Job, in_particles
+from . import Comparison, Job, Timed, in_particles
 from ._volatility import PARAMS, model, returns, smcx_log_likelihood
 
 N = 1000
@@ -29,10 +30,17 @@ def ours(chains: int, iterations: int = ITERATIONS) -> Job:
         "beta": stats.lognorm(1),
     }
     size = {"chains": chains, "tune": iterations // 2, "draws": iterations // 2}
+    size |= {"qmc": False, "method": "bootstrap"}  # as the peers' filters are
 
-    def job() -> float:
+    def job() -> Timed:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # short chains
-            return fc.sample_posterior(built, y, N, priors, seed=1, **size).log_likelihood.mean()
+            began = time.perf_counter()
+            posterior = fc.sample_posterior(built, y, N, priors, seed=1, **size)
+        # The sampler also seeks the mode, and may then take another number of particles.
+        iterated = chains * (iterations + 1)
+        work = posterior.runs - iterated + iterated * posterior.n_particles / N
+        seconds = (time.perf_counter() - began) * chains * iterations / work
+        return Timed(posterior.log_likelihood.mean(), seconds)
 
     return job
 

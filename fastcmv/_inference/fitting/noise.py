@@ -79,7 +79,7 @@ def choose_filter(likelihood: Likelihood, u: Floats, rng: np.random.Generator) -
 
 def noise_rate(likelihood: Likelihood) -> float:
     """The noise falls as the number of particles to this power."""
-    return 0.7 if likelihood.options.qmc and likelihood.components == 1 else 0.5
+    return 0.9 if likelihood.options.qmc and likelihood.components == 1 else 0.5
 
 
 def particles_for(likelihood: Likelihood, noise: float, wanted: float) -> float:
@@ -98,12 +98,15 @@ def lower_noise(likelihood: Likelihood, u: Floats, rng: np.random.Generator, wan
 
 
 def set_particles(likelihood: Likelihood, n: float) -> bool:
-    """Take about ``n`` particles, as far as memory allows, and say whether that is a change."""
+    """Take about ``n`` particles, as memory and the budget allow, and say if that is a change."""
     options = likelihood.options
     most = max(likelihood.problem.n_particles, _MAX_NUMBERS // likelihood.components)
     n = min(math.ceil(n), most)
-    needed = (likelihood.reserved + 2 * len(likelihood.problem.free.labels) + 4) * n
-    if likelihood.spent + needed / likelihood.problem.n_particles > likelihood.budget:
-        raise OutOfRuns
+    runs = likelihood.reserved + 2 * (2 * len(likelihood.problem.free.labels) + 6)  # two steps
+    affordable = (likelihood.budget - likelihood.spent) / runs * likelihood.problem.n_particles
+    if n > max(affordable, options.n_particles):
+        if affordable < 1.5 * options.n_particles:
+            raise OutOfRuns
+        n = int(affordable)
     likelihood.use(dataclasses.replace(options, n_particles=n))
     return n != options.n_particles

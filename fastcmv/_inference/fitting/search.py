@@ -210,7 +210,7 @@ class Search:
         # An error near its reach means a skewed likelihood, whose curvature changes quickly.
         errors = np.linalg.norm(at.axes, axis=1) / at.reach
         is_cheap = self.likelihood.options.qmc and self.likelihood.components == 1
-        return 0.018 if is_cheap and errors.max() > 0.6 else 0.04
+        return 0.015 if is_cheap and errors.max() > 0.6 else 0.04
 
     def is_beside_failures(self, at: Position) -> bool:
         """Whether some particles, but not all, fail at the position or very near it."""
@@ -254,7 +254,8 @@ class Search:
             elif finishing:
                 survey = self._with_bends(at, survey)
             gain, doubt = self._gain(at, survey)
-            is_close = gain < close / (3 if finishing else 1) + 3 * doubt
+            # The curvature is measured before the last step, so that step must be short.
+            is_close = gain < (close * k**2 / 80 if finishing and k < 9 else close) + 3 * doubt
             trusting = is_close or (finishing and gain < 0.3)
             risen = self._step(at, survey, gain, trusting=trusting and at.noise < 3)
             stalls += risen < at.noise + close / 4
