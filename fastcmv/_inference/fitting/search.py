@@ -236,6 +236,7 @@ class Search:
         """
         k = at.axes.shape[1]
         stalls = 0
+        gains = []
         finishing = False
         for _ in range(_MAX_ITERATIONS):
             survey = self._survey(at, wide=self.few_rows or (finishing and not self.takes_hessian))
@@ -258,12 +259,13 @@ class Search:
             is_close = gain < (close * k**2 / 80 if finishing and k < 9 else close) + 3 * doubt
             trusting = is_close or (finishing and gain < 0.3)
             risen = self._step(at, survey, gain, trusting=trusting and at.noise < 3)
+            gains.append(gain)
             stalls += risen < at.noise + close / 4
             survey, change = self._reshape(at, survey)
             is_done = is_close and risen < 1 + 3 * at.noise and change < (2 if finishing else 4)
             if is_done or stalls > 3 + k // 4 + 2 * finishing:
                 survey = survey._replace(finished=finishing)
-                return None if survey.blocked or gain > 1 + 3 * doubt else survey
+                return None if survey.blocked or min(gains[-3:]) > 1 + 3 * doubt else survey
         return None
 
     def _spans(self, at: Position, *, wide: bool) -> Floats:
@@ -394,7 +396,7 @@ class Search:
 
     def _step(self, at: Position, survey: Survey, gain: float, *, trusting: bool) -> float:
         """Move along the Newton step, as far as pays, and return the rise."""
-        slack = min(at.noise, 1e3) * (4 if trusting else 1) + 1e-14 * abs(survey.value)
+        slack = min(at.noise, 1e3) * (2.5 if trusting else 1) + 1e-14 * abs(survey.value)
         limit = _MAX_STEP
         for _ in range(5):
             step = self._newton_step(at, survey, limit)
@@ -467,5 +469,5 @@ def _information(scores: Floats, bends: Floats, errors: Floats) -> tuple[Floats,
     elif shown.size:
         outer *= np.clip(np.median(ceilings), 1e-6, 1.0)
     # A straight axis leaves a curved ridge, and so falls where the scores are level.
-    unexplained = np.maximum(np.abs(bends) - 2 * errors - 3 * outer.diagonal(), 0)
+    unexplained = np.maximum(np.abs(bends) - errors - 3 * outer.diagonal(), 0)
     return outer, outer + np.diag(unexplained)
