@@ -40,8 +40,9 @@ class Problem(NamedTuple):
     given: Mapping[str, Any]  # the options that the user chose
 
     def options(self, n_particles: int, **chosen: Any) -> Options:
-        """Jitter changes the model, so there is none unless the user asks for it."""
-        return Options.checked(self.model, n_particles, **{"jitter": False, **chosen, **self.given})
+        """Unless the user asks, the filter neither jitters nor changes its method as it goes."""
+        plain = {"method": "bootstrap", "jitter": False}
+        return Options.checked(self.model, n_particles, **{**plain, **chosen, **self.given})
 
     def model_at(self, u: Floats) -> Model:
         return self.model.with_params(**self.free.split(self.box.point(u)))
