@@ -43,7 +43,9 @@ def measure_noise(
     return noise_of(likelihood.at_each(np.tile(u, (runs, 1)), rng.integers(2**63, size=runs)))
 
 
-def choose_filter(likelihood: Likelihood, u: Floats, rng: np.random.Generator) -> float:
+def choose_filter(
+    likelihood: Likelihood, u: Floats, rng: np.random.Generator, *, may_guide: bool = True
+) -> float:
     """Take the filter with the least variance for its cost at ``u``, and return its noise.
 
     What the user chose is kept.
@@ -53,6 +55,7 @@ def choose_filter(likelihood: Likelihood, u: Floats, rng: np.random.Generator) -
     best = (math.inf, math.inf, likelihood.options)
     tried: list[Options] = []
     collapses = False
+    steps = sum(data.schedule.steps.sum() for data in problem.panel)
     for (method, qmc), cost in _COSTS.items():
         on_a_line = likelihood.components == 1 and any(each.qmc for each in tried[-1:])
         if (method == "guided" and not collapses) or (qmc and n < _FEWEST_FOR_QMC):
@@ -68,7 +71,9 @@ def choose_filter(likelihood: Likelihood, u: Floats, rng: np.random.Generator) -
             continue
         tried.append(options)
         noise = measure_noise(likelihood, u, rng)
-        collapses |= likelihood.least_ess < max(_LOW_ESS * n, 2)
+        collapses |= may_guide and likelihood.least_ess < max(_LOW_ESS * n, 2)
+        if method == "guided":  # its Newton steps repeat each of a gap's moves
+            cost *= math.sqrt(max(1.0, steps / likelihood.n_rows))
         if cost * noise**2 < best[0] or len(tried) == 1:
             best = (cost * noise**2, noise, options)
         if noise < 1e-6:  # the model has no noise

@@ -127,7 +127,8 @@ class Search:
         else:
             raise self.likelihood.give_up()
         at.u = points[values.argmax()]
-        at.noise = choose_filter(self.likelihood, at.u, self.rng)
+        # At a poor start the weights collapse because the parameters are wrong, not the filter.
+        at.noise = choose_filter(self.likelihood, at.u, self.rng, may_guide=False)
         at.axes = np.diag(self._find_scales(at, np.arange(len(at.u))))
 
     def widen_reach(self, at: Position, coordinate: int) -> bool:
