@@ -1,3 +1,5 @@
+import dataclasses
+import inspect
 import re
 from pathlib import Path
 
@@ -23,16 +25,33 @@ def test_the_code_of_a_page_runs(name, tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_links_lead_to_files():
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
     links = [
-        page.parent / target
+        (page.parent / target if target else page, anchor)
         for page in PAGES.values()
-        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)[^)]*\)", page.read_text("utf-8"))
+        for target, anchor in re.findall(
+            r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
+        )
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [
+        (file, anchor) for file, anchor in links if anchor and anchor not in anchors(file)
+    ] == []
 
 
-def test_the_reference_names_all_that_is_exported():
+def test_the_reference_names_every_export_option_and_field():
+    modules = (fc, fc.clusters, fc.kernels, fc.logpdf, fc.models, fc.plot, fc.studies)
+    names = [name for module in modules for name in module.__all__]
+    for function in (fc.run_filter, fc.simulate):
+        parameters = inspect.signature(function).parameters.values()
+        names += [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+    names += [field.name for field in dataclasses.fields(fc.Result)]
     reference = PAGES["reference.md"].read_text("utf-8")
-    assert [name for name in fc.__all__ if f"`{name}`" not in reference] == []
+    assert [name for name in names if f"`{name}`" not in reference] == []
