@@ -16,7 +16,7 @@ def start(initial, n=100_000, seed=1, **parts):
 
 
 def end(model, n=2):
-    return fc.run_filter(model, CLOCK, n, seed=1).mean[-1]
+    return fc.run_filter(model, CLOCK, n, dt=np.inf, seed=1).mean[-1]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,8 @@ def test_the_out_form_in_many_dimensions(d):
 
     x = np.random.default_rng(d).normal(size=(300, d))
     model = fc.Model(drift=drift, sensor=sensor, initial=fc.Cloud(x), measure={"mean": fc.Mean()})
-    final = fc.run_filter(model, fc.Observations.from_increments([[0.3, 0.2]], dt=0.1), 300).final
+    data = fc.Observations.from_increments([[0.3, 0.2]], dt=0.1)
+    final = fc.run_filter(model, data, 300, dt=np.inf).final
     slope = (np.roll(x, -1, 1) - np.roll(x, 2, 1)) * np.roll(x, 1, 1) - x.mean(axis=0)
     np.testing.assert_allclose(final.x, x + 0.1 * slope, atol=1e-13)
     weights = np.exp(0.2 * x[:, -1] - 0.05 * x[:, -1] ** 2)

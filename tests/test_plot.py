@@ -20,6 +20,7 @@ RESULT = fc.Result(
     resampled=np.array([False, True, False, False]),
     guided=np.zeros(4, bool),
     jittered=np.zeros(4, bool),
+    degenerate=np.zeros(4, bool),
     log_mass=np.zeros(4),
     log_likelihood=0.0,
     records={"q": stats.norm.ppf(LEVELS, MEAN[:, None], np.sqrt(VAR)[:, None])},
