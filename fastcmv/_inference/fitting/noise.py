@@ -20,7 +20,11 @@ _COSTS = {
 _FEWEST_FOR_QMC = 16  # particles; fewer have no order to speak of
 _TRIALS = 3  # runs of each filter; more would choose better, and small fits would notice the cost
 _BLOCKS = 12  # stretches of rows; more give a steadier variance, but miss more of their correlation
-_LOW_ESS = 0.05  # a share of the particles, below which guiding is worth compiling and trying
+# Guiding has a high cost for each row, whatever the particles. It is tried if the ESS falls below
+# this share of them, and either the noise is high or they are many.
+_LOW_ESS = 0.05
+_HIGH_NOISE = 0.5
+_MANY_PARTICLES = 30_000
 _MAX_NUMBERS = 2**22  # in the cloud of each thread
 
 
@@ -71,7 +75,8 @@ def choose_filter(
             continue
         tried.append(options)
         noise = measure_noise(likelihood, u, rng)
-        collapses |= may_guide and likelihood.least_ess < max(_LOW_ESS * n, 2)
+        is_uneven = likelihood.least_ess < max(_LOW_ESS * n, 2)
+        collapses |= may_guide and is_uneven and (noise > _HIGH_NOISE or n > _MANY_PARTICLES)
         if method == "guided":  # its Newton steps repeat each of a gap's moves
             cost *= math.sqrt(max(1.0, steps / likelihood.n_rows))
         if cost * noise**2 < best[0] or len(tried) == 1:
