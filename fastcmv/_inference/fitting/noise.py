@@ -17,6 +17,7 @@ _COSTS = {
     ("guided", True): 10.0,
     ("guided", False): 8.0,
 }
+_GUIDED_ROW = 2e5  # the fixed cost of guiding a row, in particle-steps
 _FEWEST_FOR_QMC = 16  # particles; fewer have no order to speak of
 _TRIALS = 3  # runs of each filter; more would choose better, and small fits would notice the cost
 _BLOCKS = 12  # stretches of rows; more give a steadier variance, but miss more of their correlation
@@ -78,7 +79,8 @@ def choose_filter(
         is_uneven = likelihood.least_ess < max(_LOW_ESS * n, 2)
         collapses |= may_guide and is_uneven and (noise > _HIGH_NOISE or n > _MANY_PARTICLES)
         if method == "guided":  # its Newton steps repeat each of a gap's moves
-            cost *= math.sqrt(max(1.0, steps / likelihood.n_rows))
+            gap = max(1.0, steps / likelihood.n_rows)
+            cost = cost * math.sqrt(gap) + _GUIDED_ROW / (n * gap)
         if cost * noise**2 < best[0] or len(tried) == 1:
             best = (cost * noise**2, noise, options)
         if noise < 1e-6:  # the model has no noise
