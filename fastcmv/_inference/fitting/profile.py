@@ -17,7 +17,7 @@ from fastcmv._numba.arrays import Floats
 # A profile that has not fallen after so many reaches never will.
 _FARTHEST_LOG = 18.0
 _FARTHEST_LINEAR = 1000.0
-_MAX_TRIES = 30
+_MAX_TRIES = 40
 _MAX_NOISE = 0.08  # of a point's value; it moves the end of an interval by 0.05 standard errors
 _STRIDE = 1.05  # between the points of a curve, in standard errors: two reach past 95 %
 
@@ -72,7 +72,9 @@ def walk_profile(
                 likelihood.use(options)
         point = ProfilePoint(at.u, highest - value)
         rise = root(point.drop - 3 * top.noise) - root(last.drop - 3 * top.noise)
-        if rise > 2 * stride and halvings < 6:
+        # Over a long step in a logarithm the root is far from linear, and ends are interpolated.
+        is_coarse = not linear and length > 0.7 and rise > 0.5
+        if (rise > 2 * stride or is_coarse) and halvings < 10:
             halvings += 1
             length /= 2.5
             continue

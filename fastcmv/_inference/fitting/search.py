@@ -211,7 +211,7 @@ class Search:
         # An error near its reach means a skewed likelihood, whose curvature changes quickly.
         errors = np.linalg.norm(at.axes, axis=1) / at.reach
         is_cheap = self.likelihood.options.qmc and self.likelihood.components == 1
-        return 0.015 if is_cheap and errors.max() > 0.6 else 0.04
+        return 0.011 if is_cheap and errors.max() > 0.6 else 0.04
 
     def is_beside_failures(self, at: Position) -> bool:
         """Whether some particles, but not all, fail at the position or very near it."""
@@ -224,7 +224,7 @@ class Search:
         lengths = np.array([-3, -1, -0.3, 0.3, 1, 3])[:, None, None]
         points = np.r_[[at.u], (at.u + lengths * np.diag(at.reach)[moving]).reshape(-1, len(at.u))]
         values = self.values(points, self.new_seed())
-        if not values.max() > values[0] + 0.5 + 4 * at.noise:
+        if not values.max() - 0.5 - 4 * min(at.noise, 1e3) > values[0]:
             return False
         at.u = points[values.argmax()]
         at.axes = np.diag(self._find_scales(at, moving))[:, moving]
