@@ -18,7 +18,8 @@ from fastcmv._numba.arrays import Floats
 _FARTHEST_LOG = 18.0
 _FARTHEST_LINEAR = 1000.0
 _MAX_TRIES = 40
-_MAX_NOISE = 0.08  # of a point's value; it moves the end of an interval by 0.05 standard errors
+# Of a point's value. In the filter's tails a few runs understate the noise, and with it the bias.
+_MAX_NOISE = 0.03
 _STRIDE = 1.05  # between the points of a curve, in standard errors: two reach past 95 %
 
 

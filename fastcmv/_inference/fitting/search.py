@@ -211,7 +211,7 @@ class Search:
         # An error near its reach means a skewed likelihood, whose curvature changes quickly.
         errors = np.linalg.norm(at.axes, axis=1) / at.reach
         is_cheap = self.likelihood.options.qmc and self.likelihood.components == 1
-        return 0.011 if is_cheap and errors.max() > 0.6 else 0.04
+        return 0.011 if is_cheap and errors.max() > 0.45 else 0.04
 
     def is_beside_failures(self, at: Position) -> bool:
         """Whether some particles, but not all, fail at the position or very near it."""
