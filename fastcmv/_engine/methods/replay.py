@@ -105,6 +105,7 @@ class Replay:
             self._most_steps = max(self.n_steps, 1)
             self._resize(self._capacity, 0)
             second.load(self._schedule._replace(steps=run.steps))
+        second.run.steps = run.steps  # a new array, each time that the run loads the schedule
         self._crossing.first_segment = first
         scope = self._second.scope
         scope.params[:] = self._engine.scope.params
