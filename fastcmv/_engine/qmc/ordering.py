@@ -61,6 +61,7 @@ class Ordering(Struct):
     by_strata: bool  # each stratum has its own draw, or else they share one
     tail_log_weights: Floats1  # of the children of `favour_tails`; empty without it
     favours_tails: bool  # in this resampling
+    jitter_follows: bool  # this resampling, and takes all children to be equal
     resampled: bool  # `resample` sets it, for the plugin to read and clear
 
     def __init__(self, particles: Particles, axes: Integers) -> None:
@@ -126,7 +127,7 @@ def resample(ordering: Ordering) -> None:
     # Over several steps in a gap, light and heavy particles would mix, and their noises no longer
     # cancel. The smoothers, which keep ancestors, take all children to be equal.
     one_step_a_gap = particles.scope.step <= particles.scope.row
-    may_favour = one_step_a_gap and not particles.ancestors.size
+    may_favour = one_step_a_gap and not (particles.ancestors.size or ordering.jitter_follows)
     ordering.favours_tails = may_favour and ordering.tail_log_weights.size > 0
     _find_cell_levels(ordering, np.bool_(True))
     parallel_for(_mark_children, ordering.parts, (ordering,))

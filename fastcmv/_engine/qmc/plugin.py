@@ -18,7 +18,7 @@ from fastcmv._engine.noise import draw_independent_normals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.qmc.ordering import Ordering, find_places, resample
 from fastcmv._engine.resample import BY_STRATA
-from fastcmv._engine.run import Motion, Run
+from fastcmv._engine.run import JITTERED, Motion, Run
 from fastcmv._kernels.draws.batch import Batch, address, first_index, words_at
 from fastcmv._kernels.draws.continuous import NORMALS, UNIFORMS
 from fastcmv._kernels.qmc.lattice import (
@@ -70,7 +70,9 @@ def add_qmc(parts: RunParts, motion: Motion) -> None:
         parts.resample = functools.partial(resample, ordering)
         if _gains_from_tails(parts):
             ordering.favour_tails()
-    parts.ess_threshold = _ess_threshold(len(axes), particles.whole)
+            parts.at_row.append(functools.partial(_foresee_jitter, ordering))
+    if not parts.options.jitter:  # which blurs the law at every resampling
+        parts.ess_threshold = _ess_threshold(len(axes), particles.whole)
     dimensions = _dimensions(parts, motion)
     noise = _QuasiNoise(
         ordering=ordering,
@@ -140,6 +142,11 @@ def _sources(diffusion: Coefficient) -> list[int]:
     """The sources of noise, but for those that a constant zero turns off."""
     is_constant = diffusion.diagonal and not (diffusion.varies or diffusion.loop)
     return [j for j in range(diffusion.columns) if not is_constant or diffusion.uniform[j, 0]]
+
+
+@kernel
+def _foresee_jitter(ordering: Ordering, run: Run) -> None:
+    ordering.jitter_follows = run.table[JITTERED, run.row] != 0
 
 
 @kernel
