@@ -20,7 +20,16 @@ from fastcmv._engine.bound_model import DataLayout
 from fastcmv._engine.diagnosis import kind_of_data
 from fastcmv._engine.engine import Engine
 from fastcmv._engine.options import Options, whole_number
-from fastcmv._engine.run import ESS, LOG_LIKELIHOOD, LOG_MASS, RESAMPLED, VALUES
+from fastcmv._engine.run import (
+    DEGENERATE,
+    ESS,
+    GUIDED,
+    JITTERED,
+    LOG_LIKELIHOOD,
+    LOG_MASS,
+    RESAMPLED,
+    VALUES,
+)
 from fastcmv._errors import ModelError
 from fastcmv._kernels.memory import Budget, require_room
 from fastcmv._kernels.seeds import settle_seed
@@ -36,6 +45,9 @@ _LINE = 8  # doubles in a cache line
 _TABLE_LINES = {
     "ess": ESS,
     "resampled": RESAMPLED,
+    "guided": GUIDED,
+    "jittered": JITTERED,
+    "degenerate": DEGENERATE,
     "log_mass": LOG_MASS,
     "log_likelihood": LOG_LIKELIHOOD,
 }
@@ -118,7 +130,8 @@ def restart_at(address: int, seed: int | None) -> None:
 
 class State(np.void):  # type: ignore[misc]
     """Write ``params`` and ``inputs``. Read ``t``, ``mean``, ``var``, ``ess``, ``resampled``,
-    ``log_mass``, ``log_likelihood``, ``m`` and ``records``.
+    ``guided``, ``jittered``, ``degenerate``, ``log_mass``, ``log_likelihood``, ``m`` and
+    ``records``.
     """
 
     def __getattribute__(self, name: str) -> Any:
@@ -177,7 +190,7 @@ def _state_array(owners: list[_StateOwner]) -> np.ndarray:
     sizes = [HEAD, len(run.table), scope.params.size, run.inputs.shape[1], scope.values.size]
     table, params, inputs, values, end = np.cumsum(np.maximum(sizes, 1)).tolist()  # first words
     # Each on cache lines of its own, since threads write to neighbouring states.
-    memory = aligned_zeros(len(owners), end + -end % _LINE)
+    memory = aligned_zeros(len(owners), end + _LINE - end % _LINE)
     for owner, words in zip(owners, memory, strict=True):
         embedded = owner.embedded
         run = embedded.run
@@ -202,6 +215,8 @@ def _state_array(owners: list[_StateOwner]) -> np.ndarray:
         *_group("params", bound.params, params),
         *_group("inputs", bound.inputs, inputs),
         *_group("m", bound.terms.measure, values),
+        # Else Numba would take a state for a subtype of one with fewer fields, and warn.
+        ("_end", "i8", memory.shape[1] - 1),
     )
     owned = np.asarray(_OwnedMemory(memory, owners))
     return np.ndarray(len(owners), _record(fields, memory.shape[1]), owned)
