@@ -48,7 +48,13 @@ class Options:
         qmc: Any = False,
         n_members: Any = None,
         inflation: Any = None,
+        comm: Any = None,
     ) -> "Options":
+        if comm is not None:  # those that take it keep it for themselves
+            raise ValueError(
+                "comm= is for run_filter, Filter and run_many: this needs all the particles in one "
+                "process. Give each rank a call of its own"
+            )
         if not isinstance(model, Model):
             raise ValueError(f"model must be an fc.Model, not a {type(model).__name__}")
         if resample is not None and resample not in tuple(METHODS):
