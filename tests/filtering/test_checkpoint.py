@@ -73,6 +73,7 @@ def test_changed_parameters_come_back(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore::fastcmv.DegeneracyWarning")  # it holds only 50 particles
 def test_the_version_1_file_still_opens_whole():
     live = fc.Filter.load(VERSION_1, build())
     with np.load(VERSION_1) as stored:

@@ -26,6 +26,11 @@ def squared_errors(results, exact):
     return mean, np.mean([(each.log_likelihood - exact.log_likelihood) ** 2 for each in results])
 
 
+def test_short_steps_are_not_taken_for_draining():
+    data = fc.Observations.from_increments(np.full(60, 1e-3), dt=1e-3)
+    assert not fc.run_filter(LINEAR, data, 5000, qmc=True, seed=1).jittered.any()
+
+
 def test_the_mean_is_within_2e_5_of_the_exact_filter():
     result = fc.run_filter(LINEAR, PATH, 2**19, qmc=True, seed=1)
     assert np.abs(result.mean - LINEAR.exact(PATH).mean).max() < 2e-5

@@ -65,6 +65,7 @@ class Watch(Struct):
     may_have_clutter: bool
     ordered: bool  # resampling sorts the cloud, so neighbours are alike without being relatives
     shared: bool  # with other MPI ranks
+    children_ess: float  # after resampling; below N where qmc gives the tails lighter particles
     poor_ess: float  # below it, weights have collapsed
     good_ess: float  # what a remedy aims for
     memory_at: int
@@ -122,6 +123,7 @@ def add_watch(parts: RunParts, *, has_plugins: bool) -> None:
         may_have_clutter=parts.bound.model.has("log_density") and n >= _FEWEST_TO_JUDGE,
         ordered=options.qmc,
         shared=particles.n < n,
+        children_ess=n * (parts.ordering.children_ess if parts.ordering else 1.0),
         poor_ess=poor_ess,
         good_ess=5 * poor_ess,
         memory_at=parts.bound.remember("watch", (JITTERING + particles.components,)).offset,
@@ -216,7 +218,7 @@ def _judge_families(watch: Watch, run: Run) -> None:
     verdicts = watch.verdicts
     # No family is larger than the product of N / ESS. This tells a drained cloud from a sorted one.
     log_largest = memory[_LOG_THINNING]
-    memory[_LOG_THINNING] += math.log(particles.whole / particles.ess)
+    memory[_LOG_THINNING] += max(math.log(watch.children_ess / particles.ess), 0.0)
     memory[_RESAMPLINGS] += 1
     fill(verdicts, 0.0)
     if memory[_LOG_THINNING] > memory[_JUDGED_AT] + _LOG_THINNING_UNWATCHED and log_largest > 0:
@@ -251,24 +253,29 @@ def _kinship(watch: Watch, run: Run, component: int) -> float:
     size = min(particles.x.shape[2], particles.n)
     if _is_whole(particles.x[0, component, :size]):
         return 0.0
-    tolerance = _ALMOST_EQUAL * math.sqrt(particles.scope.values[run.n_measured + d + component])
+    variance = particles.scope.values[run.n_measured + d + component]
+    tolerance = _ALMOST_EQUAL * math.sqrt(variance)
     if watch.ordered:
         # Compare how far the dynamics part neighbours with how fast the weights thin them.
         memory = _memory(watch, run)
         thinning = min(1.0, memory[_LOG_THINNING] / memory[_RESAMPLINGS])
-        ties, correlation = _alikeness(particles, component, 1, 1, tolerance / 30)
-        return max(ties / _TIED, _ORDERED_PARTING * thinning / max(1 - correlation, 1e-300))
+        ties, _, parting = _alikeness(particles, component, 1, 1, tolerance / 30)
+        # Against the whole cloud's variance, since sorted tiles are no fair sample of it.
+        return max(ties / _TIED, _ORDERED_PARTING * thinning * variance / max(parting, 1e-300))
     far = min(max(16, particles.whole // 100), size // 2)
     near = min(max(2, int(math.sqrt(particles.whole) / 25)), far)
-    ties, correlation = _alikeness(particles, component, near, far, tolerance)
+    ties, correlation, _ = _alikeness(particles, component, near, far, tolerance)
     return max(ties / _TIED, correlation / (0.5 + 2 / math.sqrt(particles.n)))
 
 
 @kernel(sums=True)
 def _alikeness(
     particles: Particles, component: int, near: int, far: int, tolerance: float
-) -> tuple[float, float]:
-    """Over a few tiles: the share of ties ``near`` apart, and the correlation ``far`` apart."""
+) -> tuple[float, float, float]:
+    """Over a few tiles: the share of ties ``near`` apart, and two measures of those ``far`` apart.
+
+    These are their correlation, and half their mean square difference.
+    """
     tiles, _, size = particles.x.shape
     pivot = particles.x[0, component, 0]
     pairs = 0
@@ -285,8 +292,8 @@ def _alikeness(
         pairs += far_ones.size
     spread = squares - total * total / pairs
     if not spread > 0:
-        return 0.0, 0.0
-    return ties / pairs, 1 - differences / (2 * spread)
+        return 0.0, 0.0, math.inf
+    return ties / pairs, 1 - differences / (2 * spread), differences / (2 * pairs)
 
 
 @inlined

@@ -65,6 +65,7 @@ class Ordering(Struct):
     resampled: bool  # `resample` sets it, for the plugin to read and clear
 
     def __init__(self, particles: Particles, axes: Integers) -> None:
+        self.children_ess = 1.0  # the effective sample size after resampling, as a part of N
         n = particles.n
         if n >= 2**31:
             raise ValueError(f"with qmc=True a process holds fewer than 2^31 particles, not {n}")
@@ -99,6 +100,7 @@ class Ordering(Struct):
             widths = (4 * np.minimum(j, j[::-1]) + 2.0) / n  # the differences of `_edge`
             widths[n // 2] -= n % 2 / n
             self.tail_log_weights = np.log(widths)
+        self.children_ess = 0.75  # of weights that are uniform from 0 to 2
 
     def sort_weighted(self) -> None:
         """Move the particles into order, for a resampler that has made weights of log-weights."""
