@@ -160,7 +160,7 @@ def _add_update(parts: RunParts) -> None:
     model = bound.model
     scheme = parts.options.scheme
     if scheme != "euler":
-        from fastcmv._engine import schemes
+        from fastcmv._engine.updates import schemes
 
         schemes.require_assumptions(model, scheme, bound.kind)
     if bound.kind == "samples":
@@ -178,7 +178,7 @@ def _add_update(parts: RunParts) -> None:
 
             add_noise_beside_samples(parts)
     elif model.cells is not None:
-        from fastcmv._engine.cells import add_cells
+        from fastcmv._engine.updates.cells import add_cells
 
         add_cells(parts, model.cells)
     elif scheme != "euler" and isinstance(sensor := bound.sensor(), Bound):
@@ -187,7 +187,7 @@ def _add_update(parts: RunParts) -> None:
         _add_euler_update(parts)
     parts.path.weighs = parts.path.sensor.rows > 0
     if bound.has_holes:
-        from fastcmv._engine.holes import add_holes
+        from fastcmv._engine.updates.holes import add_holes
 
         add_holes(parts)
 

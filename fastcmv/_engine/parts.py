@@ -22,10 +22,10 @@ from fastcmv._kernels.memory import room_for
 from fastcmv._numba.arrays import Floats
 
 if TYPE_CHECKING:
-    from fastcmv._engine.cells import CellGroups
     from fastcmv._engine.methods.sensor import SampleSensor
     from fastcmv._engine.methods.watch import Watch
     from fastcmv._engine.qmc.ordering import Ordering
+    from fastcmv._engine.updates.cells import CellGroups
 
 ONE_STEP = 0.2  # the drift's rate × step up to which Euler's step counts as accurate
 UNSTABLE = 2.0  # and from which it is unstable

@@ -352,8 +352,7 @@ class _SingleRun(Filter):
 
     _SNAPSHOTS = 0
     _SMALL = 2**14  # numbers in the cloud and the data; beyond, building is a small part of a run
-    _MOST_SPARE = 8
-    _spare: ClassVar[dict[Any, Engine]] = {}  # by what each was built for, the oldest first
+    _spare: ClassVar[dict[Any, Engine]] = {}  # the last one, by what it was built for
 
     def run(self, data: ScheduledData) -> Result:
         size = self._particles.n * self._particles.components + data.schedule.data.size
@@ -367,9 +366,7 @@ class _SingleRun(Filter):
             self._engine = engine
         result = self._filter(data, copy=True)[0]
         if self._engine and self._engine.budget.bytes < 100 * 8 * self._SMALL:
-            self._spare[built_for] = self._engine
-        for oldest in list(self._spare)[: -self._MOST_SPARE]:
-            self._spare.pop(oldest, None)
+            _SingleRun._spare = {built_for: self._engine}
         return result
 
     def _structure(self, layout: DataLayout) -> Any:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 import numpy as np
 
 from fastcmv._compiler.frame import TileLoop
-from fastcmv._engine.cells import GROUP, CellGroups, clear_shift, evaluate_group, noise_variance
 from fastcmv._engine.coefficients import assign_value
 from fastcmv._engine.methods.sensor import sample_loop
 from fastcmv._engine.noise import draw_normals
@@ -19,6 +18,13 @@ from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import noise_factor
 from fastcmv._engine.run import Run
 from fastcmv._engine.step import lend_terms
+from fastcmv._engine.updates.cells import (
+    GROUP,
+    CellGroups,
+    clear_shift,
+    evaluate_group,
+    noise_variance,
+)
 from fastcmv._kernels.random import Purpose, fill_normals, whole_blocks
 from fastcmv._kernels.rows import copy, copy_rows, fill
 from fastcmv._measure.particles import Worker, select_tile

@@ -14,12 +14,12 @@ import numpy as np
 
 from fastcmv._compiler.frame import Slot
 from fastcmv._engine import euler
-from fastcmv._engine.cells import CellGroups
 from fastcmv._engine.methods.analysis import Analysis, analyse
 from fastcmv._engine.methods.sensor import SampleSensor, whiten_residuals
 from fastcmv._engine.parts import RunParts
 from fastcmv._engine.path_noise import draw_bridge, factor_seen, noise_factor
 from fastcmv._engine.run import DEGENERATE, Run
+from fastcmv._engine.updates.cells import CellGroups
 from fastcmv._errors import ModelError
 from fastcmv._kernels.matrices import add_gram, cholesky, clear
 from fastcmv._kernels.rows import add_scaled, fill

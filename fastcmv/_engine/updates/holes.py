@@ -15,7 +15,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastcmv._engine.cells import GROUP, CellGroups, noise_variance
 from fastcmv._engine.coefficients import add_value
 from fastcmv._engine.noise import draw_normals
 from fastcmv._engine.parts import RunParts
@@ -26,6 +25,7 @@ from fastcmv._engine.path_noise import (
     sum_noise_over_gap,
 )
 from fastcmv._engine.run import Path, Run
+from fastcmv._engine.updates.cells import GROUP, CellGroups, noise_variance
 from fastcmv._kernels.matrices import multiply
 from fastcmv._kernels.random import Purpose
 from fastcmv._kernels.rows import add_scaled, assign_affine, copy, fill
