@@ -331,9 +331,10 @@ def test_a_listed_call_is_refused_with_its_reason(names):
 
 
 def test_crowds_are_not_guided_and_say_that_they_lose_the_law():
-    with pytest.warns(fc.DegeneracyWarning, match="lost the law"):
-        result = Problem.of(UNGUIDED).run(0)
-    assert not result.guided.any()
+    for seed in SEEDS:
+        with pytest.warns(fc.DegeneracyWarning, match="lost the law"):
+            result = Problem.of(UNGUIDED).run(seed)
+        assert not result.guided.any()
 
 
 # What works

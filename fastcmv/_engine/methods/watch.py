@@ -53,7 +53,7 @@ _TILES_TO_JUDGE = 8
 
 # What `Run.memory` holds, and then for each component the log-thinning left to jitter for.
 _ESS_BEFORE, _EAGER, _SEARCHING, _VAIN_SEARCHES = range(4)
-_RESAMPLINGS, _LOG_THINNING, _JUDGED_AT, JITTERING = range(4, 8)
+_RESAMPLINGS, _LOG_THINNING, _JUDGED_AT, _FAMILY_SIZE, JITTERING = range(4, 9)
 _DOUBTFUL, _FEW = -2, -1  # the last of `Watch.verdicts`
 GUIDE, JITTER, AGREE = range(3)  # the requests to `remedies`
 
@@ -62,6 +62,7 @@ class Watch(Struct):
     guides: bool
     guides_every_row: bool
     jitters: bool
+    counts_parents: bool  # for want of the remedies
     may_have_clutter: bool
     ordered: bool  # resampling sorts the cloud, so neighbours are alike without being relatives
     shared: bool  # with other MPI ranks
@@ -116,10 +117,12 @@ def add_watch(parts: RunParts, *, has_plugins: bool) -> None:
             'method="guided" needs the terms of population at states other than the particles\' '
             "own, which crowds and terms for each particle do not give"
         )
+    copies_weigh_alike = options.scheme in ("euler", "picard") and not options.jitter
     watch = parts.watch = Watch(
         guides=options.method != "bootstrap" and not has_own_terms,
         guides_every_row=options.method == "guided",
         jitters=options.method == "auto" and options.jitter is None and not has_own_terms,
+        counts_parents=options.method == "auto" and has_own_terms and copies_weigh_alike,
         may_have_clutter=parts.bound.model.has("log_density") and n >= _FEWEST_TO_JUDGE,
         ordered=options.qmc,
         shared=particles.n < n,
@@ -172,9 +175,26 @@ def _judge_row(watch: Watch, run: Run) -> None:
     if watch.guides and run.weights_change:
         _guide_if_collapsed(watch, run)
     resampled = was_resampled(run, run.row)
+    if watch.counts_parents:
+        _count_parents(watch, run, resampled)
     if resampled and run.particles.whole >= _FEWEST_TO_JUDGE:
         _judge_families(watch, run)
     _memory(watch, run)[_ESS_BEFORE] = 0.0 if resampled else run.particles.ess
+
+
+@inlined
+def _count_parents(watch: Watch, run: Run, resampled: bool) -> None:
+    """Mark the row if few distinct parents carry its weight.
+
+    A path's gap of one step weighs the state at its start, which a family of copies shares. The
+    effective sample size then stays near √N, even if a single parent is left.
+    """
+    memory = _memory(watch, run)
+    ess = run.particles.ess
+    weighs_parents = run.weights_change and run.path.weighs and run.opens_gap
+    if weighs_parents and ess < run.degenerate_ess * memory[_FAMILY_SIZE]:
+        run.table[DEGENERATE, run.row] = True
+    memory[_FAMILY_SIZE] = run.particles.whole / ess if resampled else 1.0
 
 
 @inlined
