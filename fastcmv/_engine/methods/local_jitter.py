@@ -46,7 +46,8 @@ class LocalJitter:
     def __init__(
         self, x: Floats, weights: Floats, wanted: Floats, initial: Floats, stack: Stack, rank: int
     ) -> None:
-        sample = sample_of(x, weights, min(_SAMPLE, 4 * x.shape[1]), stack, rank)
+        whole = int(stack(np.array([x.shape[1]])).sum())  # MPI ranks may differ in their shares
+        sample = sample_of(x, weights, min(_SAMPLE, 4 * whole), stack, rank)
         extremes = stack(np.array([x.min(axis=1), x.max(axis=1), (x != np.floor(x)).any(axis=1)]))
         lowest = extremes[:, 0].min(axis=0)
         highest = extremes[:, 1].max(axis=0)
