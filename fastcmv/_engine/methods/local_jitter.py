@@ -99,20 +99,10 @@ class LocalJitter:
         return np.where(self._crosses(x, new).any(axis=0), x, new)
 
     def _balanced(self, x: Floats, z: Floats) -> Floats:
-        """``z``, changed so that the jitter of an unweighted cloud adds no noise to its moments.
-
-        In each cluster it then has mean zero and covariance one, and no correlation with ``x``.
-        """
+        """``z``, changed so that the jitter of each cluster adds no noise to its moments."""
         for label, cluster in enumerate(self._clusters):
             members = np.flatnonzero(self.labels == label)
-            rows = np.r_[np.ones((1, members.size)), x[:, members] - cluster.mean, z[:, members]]
-            products = self._stack(np.einsum("in,jn->ij", rows, rows)).sum(axis=0)
-            if products[0, 0] > 10 * len(rows):
-                products /= products[0, 0]
-                factor = np.zeros_like(products)
-                cholesky(factor, products, _FLAT)
-                factor += np.diag(factor.diagonal() == 0)
-                z[:, members] = product(np.linalg.inv(factor)[1 + len(x) :], rows, 1)
+            z[:, members] = balanced(z[:, members], x[:, members] - cluster.mean, self._stack)
         return z
 
     def apply(self, x: Floats, labels: Floats, z: Floats, bandwidth: float, threads: int) -> Floats:
@@ -134,6 +124,22 @@ class LocalJitter:
 
     def _crosses(self, x: Floats, new: Floats) -> Any:
         return ((new <= self._low) & (new < x)) | ((new >= self._high) & (new > x))
+
+
+def balanced(z: Floats, centred: Floats, stack: Stack) -> Floats:
+    """The normals ``z`` with mean zero, covariance one, and no correlation with ``centred``.
+
+    They are left as they are if there are so few that they would no longer be nearly normal.
+    """
+    rows = np.r_[np.ones((1, z.shape[1])), centred, z]
+    products = stack(np.einsum("in,jn->ij", rows, rows)).sum(axis=0)
+    if products[0, 0] <= 10 * len(rows):
+        return z
+    products /= products[0, 0]
+    factor = np.zeros_like(products)
+    cholesky(factor, products, _FLAT)
+    factor += np.diag(factor.diagonal() == 0)
+    return product(np.linalg.inv(factor)[1 + len(centred) :], rows, 1)
 
 
 def _with_quantiles_of(old: Floats, new: Floats, low: float, high: float) -> Floats:

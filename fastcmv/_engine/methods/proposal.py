@@ -23,6 +23,7 @@ import numpy as np
 from scipy import linalg, special
 
 from fastcmv._engine.methods.columns import Stack, product
+from fastcmv._engine.methods.local_jitter import balanced
 from fastcmv._engine.methods.replay import NUDGE, Replay
 from fastcmv._numba.arrays import Floats
 
@@ -48,6 +49,7 @@ class Start(NamedTuple):
 
     size: int = 0
     apply: Callable[[Floats, Floats], Floats] = lambda parents, normals: parents
+    is_exact: bool = True  # it keeps the parents' law
 
 
 class _Mode(NamedTuple):
@@ -318,6 +320,10 @@ class Proposal:
                 u = self._aim(mode, parents, objective, threads)
                 components.append(_refine(u, mode.axes, objective, threads, stack))
         normals = self._replay.fresh_normals(k + 1, n, first)
+        if not self._start.is_exact:
+            # Chance in the cloud's moments is most of the next row's error in the likelihood.
+            # Removing it adds a bias of order 1 / N, which an exact row must not have.
+            normals[:k] = balanced(normals[:k], normals[:0], stack)
         u, log_ratio = _draw_mixture(self._mixture(components), normals, threads)
         return self._cross(parents, u - noise, first) + log_ratio, u
 

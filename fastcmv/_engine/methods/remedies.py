@@ -159,7 +159,7 @@ class Remedies:
             watch.guides_every_row or best.ess > plain.ess or _finds_more(best, plain)
         ):
             best = plain
-        if watch.jitters and self._may_move_starts and best.ess < 2 * watch.poor_ess:
+        if watch.jitters and self._may_move_starts and best.ess < watch.good_ess:
             best = self._guide_jitter(best)
         del self._plain, self._log_weights_before
         watch.guided = best is not plain
@@ -215,7 +215,7 @@ class Remedies:
             return np.r_[x, parents[d:-1]]
 
         for bandwidth in _BANDWIDTHS:
-            start = Start(len(jitter.moved), functools.partial(apply, bandwidth))
+            start = Start(len(jitter.moved), functools.partial(apply, bandwidth), is_exact=False)
             outcome = self._guide(parents, start, np.arange(len(parents)), _FURTHEST_JITTER)
             if outcome is not None:
                 yield outcome
