@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import fastcmv as fc
-from fastcmv._engine.methods.local_jitter import LocalJitter
+from fastcmv._engine.methods.local_jitter import LocalJitter, balanced
 from tests.oracles import kalman_rts
 
 samples = fc.Observations.from_samples
@@ -90,3 +90,36 @@ def test_the_move_keeps_the_moments_and_a_linear_constraint():
     np.testing.assert_allclose(new.sum(axis=0), 5, atol=1e-9)
     np.testing.assert_allclose(new.mean(axis=1), x.mean(axis=1), atol=0.01)
     np.testing.assert_allclose(np.cov(new), np.cov(x), rtol=0.001)
+
+
+def test_balanced_normals_have_exact_moments_unless_they_are_few():
+    x, z = np.random.default_rng(0).normal(size=(2, 3, 500))
+    new = balanced(z, x, lambda own: own[None])
+    np.testing.assert_allclose(new.mean(axis=1), 0, atol=1e-12)
+    np.testing.assert_allclose(new @ np.r_[new, x].T / 500, np.eye(3, 6), atol=1e-12)
+    assert np.abs(new - z).mean() < 0.15
+    few = z[:, :20]
+    np.testing.assert_array_equal(balanced(few, x[:, :20], lambda own: own[None]), few)
+
+
+@pytest.mark.slow
+def test_twenty_sharp_channels_with_holes_agree_with_kalman():
+    """The optimal proposal alone has a root mean square error of about 3 here."""
+    model = fc.Model(
+        transition=lambda x, z: 0.9 * x + z,
+        sensor=lambda x: x,
+        sensor_noise=0.01,
+        initial=lambda rng, n: rng.normal(0, 2, (n, 20)),
+    )
+    rng = np.random.default_rng(1)
+    x = [rng.normal(0, 2, 20)]
+    for _ in range(49):
+        x.append(0.9 * x[-1] + rng.normal(size=20))
+    y = x + 0.01 * rng.normal(size=(50, 20))
+    y[rng.random(y.shape) < 0.25] = np.nan
+    eye = np.eye(20)
+    exact = kalman_rts(y, 0.9 * eye, eye, eye, 1e-4 * eye, np.zeros(20), 4 * eye)
+    for seed in range(10, 13):
+        result = fc.run_filter(model, samples(y), 2000, seed=seed)
+        assert abs(result.log_likelihood - exact.loglik) < 1
+        assert result.ess.min() > 400
