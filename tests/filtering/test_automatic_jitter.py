@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import fastcmv as fc
 from fastcmv._engine.methods.local_jitter import LocalJitter, balanced
@@ -123,3 +123,37 @@ def test_twenty_sharp_channels_with_holes_agree_with_kalman():
         result = fc.run_filter(model, samples(y), 2000, seed=seed)
         assert abs(result.log_likelihood - exact.loglik) < 1
         assert result.ess.min() > 400
+
+
+@pytest.mark.slow
+def test_parameters_in_the_state_agree_with_a_grid_on_average():
+    """One run's mean has a noise of about 0.3 standard deviations, so four are averaged."""
+    rng = np.random.default_rng(0)
+    x = [0.0]
+    for _ in range(999):
+        x.append(0.9 * x[-1] + 0.5 * rng.normal())
+    y = x + rng.normal(size=1000)
+
+    grid = np.reshape(np.meshgrid(np.linspace(0.5, 0.999, 80), np.linspace(-2, 0.5, 80)), (2, -1))
+    keep, log_noise = grid
+    log_posterior = stats.norm.logpdf(log_noise, -0.5, 1)
+    mean = 0.0
+    var = 1.0
+    for value in y:  # Kalman's filter at each point
+        log_posterior -= 0.5 * ((value - mean) ** 2 / (var + 1) + np.log(var + 1))
+        mean = keep * (mean + var / (var + 1) * (value - mean))
+        var = keep**2 * var / (var + 1) + np.exp(2 * log_noise)
+    weights = special.softmax(log_posterior)
+    exact_mean = grid @ weights
+    exact_var = grid**2 @ weights - exact_mean**2
+
+    model = fc.Model(
+        transition=lambda x, z: (x[1] * x[0] + np.exp(x[2]) * z[0], x[1], x[2]),
+        log_density=lambda x, y: fc.logpdf.normal(y, x[0], 1.0),
+        initial=[stats.norm(), stats.uniform(0, 1), stats.norm(-0.5, 1)],
+    )
+    runs = [fc.run_filter(model, samples(y), 10_000, seed=seed) for seed in range(4)]
+    errors = np.mean([run.mean[-1, 1:] for run in runs], axis=0) - exact_mean
+    ratios = np.mean([run.var[-1, 1:] for run in runs], axis=0) / exact_var
+    assert (np.abs(errors) < 0.35 * np.sqrt(exact_var)).all()
+    assert (np.abs(np.log(ratios)) < np.log(1.4)).all()
