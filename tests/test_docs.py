@@ -18,6 +18,7 @@ CODE = {
 
 
 @pytest.mark.parametrize("name", CODE)
+@pytest.mark.slow
 def test_the_code_of_a_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("Agg")

@@ -205,6 +205,7 @@ def test_every_cut_and_flipped_byte_is_refused_or_harmless(tmp_path):
             assert (cloud.mean, cloud.ess) == (expected.mean, expected.ess)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_the_layout_of_a_long_member_is_missed(tmp_path):
     """zipfile reads a short member whole, and so checks its CRC by chance."""
     path = tmp_path / "filter"

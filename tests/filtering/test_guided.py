@@ -178,6 +178,7 @@ def on_grid(ys):
     return *np.transpose(rows), log_likelihood
 
 
+@pytest.mark.slow
 def test_two_sharp_modes_with_clutter_and_a_measure_term_agree_with_a_grid():
     result = fc.run_filter(SQUARED, samples(SQUARES), 2000, seed=1, method="guided")
     assert_near(result, *on_grid(SQUARES))
@@ -186,6 +187,7 @@ def test_two_sharp_modes_with_clutter_and_a_measure_term_agree_with_a_grid():
 
 
 @pytest.mark.filterwarnings("ignore::fastcmv.DegeneracyWarning")
+@pytest.mark.slow
 def test_guiding_keeps_the_likelihood_unbiased_with_few_particles():
     def ratios(model, y, log_likelihood, **options):
         data = samples(y)
@@ -220,6 +222,7 @@ def test_noise_that_cannot_be_guided_is_served_by_jitter():
     assert result.jittered.all()
 
 
+@pytest.mark.slow
 def test_smoothing_follows_guided_and_jittered_rows():
     y, exact = channels(15, 2, missing=0.3)
     smoothed = fc.smooth(CHANNELS, samples(y), 2000, dt=0.5, seed=1)

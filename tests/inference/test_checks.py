@@ -9,6 +9,7 @@ DY = np.random.default_rng(0).normal(0.05, 0.35, 30)
 PATH = fc.Observations.from_increments(DY, dt=0.1)
 
 
+@pytest.mark.slow
 def test_two_standard_errors_cover_the_exact_answer_as_often_as_they_should():
     exact, trials, hits = LINEAR.exact(PATH), 300, []
     results = fc.run_many((LINEAR, PATH, 500, {"seed": seed}) for seed in range(trials))

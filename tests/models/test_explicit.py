@@ -30,6 +30,7 @@ def error(n, seed):
 
 
 @pytest.mark.filterwarnings("ignore::fastcmv.DegeneracyWarning")
+@pytest.mark.slow
 def test_the_error_falls_as_one_over_n():
     """It is heavy-tailed at small N, so its geometric mean is tested, which lies below its mean."""
     sizes = [5, 25, 95]

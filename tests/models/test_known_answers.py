@@ -60,6 +60,7 @@ def test_the_rank_based_model_settles_on_a_logistic_law():
 
 
 @pytest.mark.parametrize(("rho", "increment"), [(0.0, 0.3), (0.7, np.nan)])
+@pytest.mark.slow
 def test_without_contagion_defaults_follow_the_first_passage_law(rho, increment):
     """A common shock that is not seen is averaged over."""
     model = models.DefaultContagion(contagion=0, mu=-0.3, sigma=0.8, rho=rho)

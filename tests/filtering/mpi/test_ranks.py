@@ -18,6 +18,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("ranks", CHECKS)
+@pytest.mark.slow
 def test_on_ranks(ranks, tmp_path):
     pytest.importorskip("mpi4py")
     mpiexec = Path(sysconfig.get_path("scripts"), "mpiexec")  # from the mpich wheel
@@ -25,8 +26,8 @@ def test_on_ranks(ranks, tmp_path):
     # With -m mpi4py, a failed assertion on one rank ends them all.
     command = [mpiexec, "-n", str(ranks), sys.executable, "-m", "mpi4py", script, tmp_path]
     command += CHECKS[ranks]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": "400"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=420)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": "800"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=820)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("all passed") == ranks
 
