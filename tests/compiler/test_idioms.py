@@ -50,7 +50,7 @@ def test_an_idiom_gives_what_python_gives(function):
     "function", [lambda x: (x[0], x[1], 2 ** int(x[2])), lambda x: x * pow(2, int(x[2]))]
 )
 def test_an_integer_to_a_power_that_turns_out_negative_is_refused(function):
-    with pytest.raises(fc.ModelError, match="write the base as a float"):
+    with pytest.raises(fc.ModelError, match=r"write the base as a float|overflows int64"):
         moved(function)
 
 

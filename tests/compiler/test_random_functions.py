@@ -130,6 +130,7 @@ def compare(source):
     results = [in_python(scope["f"], x) for x in POINTS]
     good = np.array([each is not None for each in results])
     expected = np.reshape([each for each in results if each is not None], (-1, 3))
+    tile_loop((bound,), TILE, True)  # the report is of loops that have been compiled
     way = verdict(bound, TILE).reason
     for packs in {False, "64" in way}:
         try:

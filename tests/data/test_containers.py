@@ -22,7 +22,7 @@ def samples(times, time_unit="1D", **options):
 
 
 def table(observations):
-    return fc.Result(*[np.zeros(3)] * 6, 0.0, {}, None, 0, observations.index).to_pandas()
+    return fc.Result(*[np.zeros(3)] * 9, 0.0, {}, None, 0, observations.index).to_pandas()
 
 
 def catalogue(times):
