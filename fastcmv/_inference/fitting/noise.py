@@ -49,9 +49,14 @@ def measure_noise(
 
 
 def choose_filter(
-    likelihood: Likelihood, u: Floats, rng: np.random.Generator, *, may_guide: bool = True
+    likelihood: Likelihood,
+    u: Floats,
+    rng: np.random.Generator,
+    wanted: float,
+    *,
+    may_guide: bool = True,
 ) -> float:
-    """Take the filter with the least variance for its cost at ``u``, and return its noise.
+    """Take the filter that is cheapest at ``u`` with the ``wanted`` noise, and return its noise.
 
     What the user chose is kept.
     """
@@ -78,11 +83,12 @@ def choose_filter(
         noise = measure_noise(likelihood, u, rng)
         is_uneven = likelihood.least_ess < max(_LOW_ESS * n, 2)
         collapses |= may_guide and is_uneven and (noise > _HIGH_NOISE or n > _MANY_PARTICLES)
+        cost *= n * (noise / wanted) ** 2  # of a step, with as many particles as it needs
         if method == "guided":  # its Newton steps repeat each of a gap's moves
             gap = max(1.0, steps / likelihood.n_rows)
-            cost = cost * math.sqrt(gap) + _GUIDED_ROW / (n * gap)
-        if cost * noise**2 < best[0] or len(tried) == 1:
-            best = (cost * noise**2, noise, options)
+            cost = cost * math.sqrt(gap) + _GUIDED_ROW / gap
+        if cost < best[0] or len(tried) == 1:
+            best = (cost, noise, options)
         if noise < 1e-6:  # the model has no noise
             break
     likelihood.use(best[2])
@@ -102,7 +108,7 @@ def particles_for(likelihood: Likelihood, noise: float, wanted: float) -> float:
 
 def lower_noise(likelihood: Likelihood, u: Floats, rng: np.random.Generator, wanted: float) -> None:
     """Take the best filter at ``u``, and up to 64 times the particles."""
-    noise = choose_filter(likelihood, u, rng)
+    noise = choose_filter(likelihood, u, rng, wanted)
     for _ in range(2):
         if wanted < noise < math.inf:
             set_particles(likelihood, particles_for(likelihood, noise, 0.7 * wanted))

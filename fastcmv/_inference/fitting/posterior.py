@@ -229,7 +229,7 @@ def _find_mode(likelihood: Likelihood, prior: Prior, rng: np.random.Generator) -
     with contextlib.suppress(OutOfRuns):
         search.begin(mode)
         search.climb(mode, finishes=True)
-        noise = choose_filter(likelihood, mode.u, rng)
+        noise = choose_filter(likelihood, mode.u, rng, 1.0)
         for _ in range(4):
             present = likelihood.options.n_particles
             wanted = np.clip(particles_for(likelihood, noise, 1.0), fewest, _MOST_GROWTH * n)

@@ -128,7 +128,7 @@ class Search:
             raise self.likelihood.give_up()
         at.u = points[values.argmax()]
         # At a poor start the weights collapse because the parameters are wrong, not the filter.
-        at.noise = choose_filter(self.likelihood, at.u, self.rng, may_guide=False)
+        at.noise = choose_filter(self.likelihood, at.u, self.rng, 1.0, may_guide=False)
         at.axes = np.diag(self._find_scales(at, np.arange(len(at.u))))
 
     def widen_reach(self, at: Position, coordinate: int) -> bool:
@@ -193,7 +193,7 @@ class Search:
                 return None
             if at.noise > 3 * wanted:
                 before = likelihood.options
-                noise = choose_filter(likelihood, at.u, self.rng)
+                noise = choose_filter(likelihood, at.u, self.rng, wanted)
                 at.noise = at.noise if likelihood.options == before else noise
             if at.noise > wanted or n < least:
                 more = max(particles_for(likelihood, at.noise, 0.8 * wanted), least)
