@@ -139,9 +139,10 @@ def test_a_prior_of_any_size_and_offset(offset, scale):
 
 @pytest.mark.slow
 def test_a_hundred_parameters():
-    data, inputs, exact, covariance = cases.wide_regression()
+    data, inputs, exact, covariance = cases.wide_regression(rows=1000)
     priors = {"beta": stats.norm(0, 100)}
-    posterior = fc.sample_posterior(cases.WIDE, data, 1, priors, inputs=inputs, seed=1)
+    size = {"tune": 150, "draws": 700, "seed": 1}
+    posterior = fc.sample_posterior(cases.WIDE, data, 1, priors, inputs=inputs, **size)
     z = (posterior.draws["beta"] - exact) / np.sqrt(covariance.diagonal())
     assert np.abs(z.mean(axis=(0, 1))).max() < 4.5 / np.sqrt(min(posterior.ess.values())) < 0.6
     assert z.var() == pytest.approx(1, abs=0.1)

@@ -221,6 +221,8 @@ def _find_mode(likelihood: Likelihood, prior: Prior, rng: np.random.Generator) -
     problem = likelihood.problem
     search = Search(likelihood, rng, prior.log_density)
     mode = search.first_position()
+    # The scores' errors pile up over many parameters, and proposals shaped by them are refused.
+    search.takes_hessian |= likelihood.budget > 3 * len(mode.u) ** 2
     n = problem.n_particles
     # Terms of the cloud, jitter and Kalman's update each leave a bias that only particles lower.
     options = likelihood.options
