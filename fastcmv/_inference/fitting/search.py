@@ -415,6 +415,13 @@ class Search:
                     points = np.r_[points, further]
                     values = np.r_[values, self.values(further, survey.seed)]
                     multiples = multiples[-1] * np.array([2.0, 4.0])
+            # Many scores understate some curvature by half, and whole steps would zigzag there.
+            slope = survey.gradient @ step
+            shortfall = survey.value + slope - values[0]
+            if not self.takes_hessian and 0 < 0.6 * slope + slack < shortfall < math.inf:
+                top_of_parabola = (at.u + slope / (2 * shortfall) * at.axes @ step)[None]
+                points = np.r_[points, top_of_parabola]
+                values = np.r_[values, self.values(top_of_parabola, survey.seed)]
             if values.max() > survey.value - slack:
                 best = np.argmax(values >= values.max() - slack / 2)  # the shortest of the best
                 at.u = points[best]
