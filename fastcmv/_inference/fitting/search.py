@@ -210,7 +210,8 @@ class Search:
             return 0.07
         # An error near its reach means a skewed likelihood, whose curvature changes quickly.
         errors = np.linalg.norm(at.axes, axis=1) / at.reach
-        is_cheap = self.likelihood.options.qmc and self.likelihood.components == 1
+        options = self.likelihood.options
+        is_cheap = options.qmc and options.method != "guided" and self.likelihood.components == 1
         return 0.011 if is_cheap and errors.max() > 0.45 else 0.04
 
     def is_beside_failures(self, at: Position) -> bool:
@@ -417,7 +418,7 @@ class Search:
                     multiples = multiples[-1] * np.array([2.0, 4.0])
             # Many scores understate some curvature by half, and whole steps would zigzag there.
             slope = survey.gradient @ step
-            shortfall = survey.value + slope - values[0]
+            shortfall = float(survey.value + slope) - float(values[0])
             if not self.takes_hessian and 0 < 0.6 * slope + slack < shortfall < math.inf:
                 top_of_parabola = (at.u + slope / (2 * shortfall) * at.axes @ step)[None]
                 points = np.r_[points, top_of_parabola]
@@ -471,7 +472,8 @@ def _information(scores: Floats, bends: Floats, errors: Floats) -> tuple[Floats,
     outer = scores @ scores.T
     # Far from the top, or if the model is wrong, the product is off by a factor.
     shown = (bends > 2 * errors) & (outer.diagonal() > 1e-9 * bends)
-    ceilings = (np.abs(bends) + 2 * errors) / (outer.diagonal() + 1e-300)
+    with np.errstate(over="ignore"):
+        ceilings = (np.abs(bends) + 2 * errors) / (outer.diagonal() + 1e-300)
     if shown.all() and shown.size:
         outer *= np.quantile(bends / outer.diagonal(), 0.5, method="lower")
     elif shown.size:
