@@ -85,7 +85,7 @@ def test_pieces_checkpoints_threads_batches_and_loops_give_the_same_bits(tmp_pat
     y[:7, 0] = [np.nan] * 6 + [0.1]  # so the first collapse comes long after the last copy
     options = {"dt": 0.5, "seed": 3}
     whole = fc.run_filter(CHANNELS, samples(y), 3000, **options)
-    assert whole.guided[6:].all()
+    assert whole.guided[7:].all() and not whole.guided[:7].any()  # one poor row is let pass
 
     live = fc.Filter(CHANNELS, 3000, **options)
     pieces = []

@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 # A healthy run copies its cloud once in so many steps. Fewer would slow it, and more would lengthen
 # the replay that finds the parents of a collapsed row.
 _STEPS_BETWEEN_COPIES = 128
+# Guiding a row costs as much as thousands of plain ones, and a lone outlier leaves an error that
+# the next rows forget. So poor weights are mended only if they are degenerate, or keep coming: the
+# count of poor rows fades by this factor at each row, and must pass what two in a row give.
+_FADING = 0.85
+_PERSISTENT = 2.0
 # After a row that guiding helped, so many more are guided unless their weights are good.
 _EAGER_ROWS = 10
 # A density with clutter is a sharp peak on a floor. If no particle hits the peak the weights look
@@ -52,8 +57,8 @@ _FEWEST_TO_JUDGE = 64  # particles
 _TILES_TO_JUDGE = 8
 
 # What `Run.memory` holds, and then for each component the log-thinning left to jitter for.
-_ESS_BEFORE, _EAGER, _SEARCHING, _VAIN_SEARCHES = range(4)
-_RESAMPLINGS, _LOG_THINNING, _JUDGED_AT, _FAMILY_SIZE, JITTERING = range(4, 9)
+_ESS_BEFORE, _EAGER, _SEARCHING, _VAIN_SEARCHES, _POOR_ROWS = range(5)
+_RESAMPLINGS, _LOG_THINNING, _JUDGED_AT, _FAMILY_SIZE, JITTERING = range(5, 10)
 _DOUBTFUL, _FEW = -2, -1  # the last of `Watch.verdicts`
 GUIDE, JITTER, AGREE = range(3)  # the requests to `remedies`
 
@@ -202,8 +207,14 @@ def _guide_if_collapsed(watch: Watch, run: Run) -> None:
     memory = _memory(watch, run)
     ess = run.particles.ess
     ess_before = memory[_ESS_BEFORE] or float(run.particles.whole)
-    least = watch.good_ess if memory[_EAGER] else watch.poor_ess
+    is_poor = ess < min(watch.poor_ess, ess_before / 2)
+    memory[_POOR_ROWS] = _FADING * memory[_POOR_ROWS] + is_poor
+    is_first = run.particles.scope.row < 3  # nothing is known yet of how often rows are poor
+    persists = is_first or memory[_POOR_ROWS] > _PERSISTENT
+    least = watch.poor_ess if persists else run.degenerate_ess
+    least = watch.good_ess if memory[_EAGER] else least
     on_floor = watch.may_have_clutter and memory[_VAIN_SEARCHES] < _MOST_VAIN_SEARCHES
+    on_floor &= ess > ess_before / 2  # else some particles have found the peak
     on_floor = on_floor and not watch.shared and _weigh_the_same(run.particles)
     watch.helped = watch.was_sharp = False
     if watch.guides_every_row or ess < min(least, ess_before / 2) or on_floor or memory[_SEARCHING]:
@@ -214,8 +225,10 @@ def _guide_if_collapsed(watch: Watch, run: Run) -> None:
             run.table[GUIDED, run.row] = True
             run.table[JITTERED, run.row] = watch.jittered
             run.plain_step = False
-    memory[_EAGER] = _EAGER_ROWS if watch.helped else max(memory[_EAGER] - 1, 0.0)
-    memory[_SEARCHING] = _EAGER_ROWS if watch.was_sharp else max(memory[_SEARCHING] - 1, 0.0)
+    stays_eager = watch.helped and is_poor and persists
+    memory[_EAGER] = _EAGER_ROWS if stays_eager else max(memory[_EAGER] - 1, 0.0)
+    goes_on_searching = watch.was_sharp and (persists or on_floor or memory[_SEARCHING] > 0)
+    memory[_SEARCHING] = _EAGER_ROWS if goes_on_searching else max(memory[_SEARCHING] - 1, 0.0)
     memory[_VAIN_SEARCHES] = 0.0 if watch.was_sharp else memory[_VAIN_SEARCHES] + on_floor
 
 
