@@ -70,7 +70,8 @@ class Emitter:
         mark_lane_loop(latch.terminator, called, self.label)
         if self.width == 1:
             code = "".join(map(function_llvm, called))
-            vectorise_draws(self._context, latch.terminator, calls(code))
+            if not builds_arrays(code):  # LLVM would print a remark that it cannot
+                vectorise_draws(self._context, latch.terminator, calls(code))
         self._raise_postponed()
         with builder.goto_block(self._before_loop):
             builder.branch(start)

@@ -199,7 +199,7 @@ class Proposal:
         u = _search_points(self.size)[:, : max(_SEARCHED // (self._replay.n_steps or 1), 4096)]
         batches = np.array_split(u, -(-u.shape[1] // self._replay.capacity), axis=1)
         values = [self._cross(parent.repeat(each.shape[1], axis=1), each) for each in batches]
-        return u[:, np.argsort(-np.concatenate(values), kind="stable")[:_FOUND]]
+        return u[:, np.argpartition(-np.concatenate(values), range(_FOUND))[:_FOUND]]
 
     def _linearise(self, parent: Floats, u: Floats, axes: Floats) -> _Mode:
         """The mode of f's quadratic expansion about ``u``."""
