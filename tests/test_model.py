@@ -151,7 +151,7 @@ def test_models_and_results_pickle():
     )
     for each in (model, fc.models.Benes()):
         copy = pickle.loads(pickle.dumps(each))
-        result = pickle.loads(pickle.dumps(fc.run_filter(copy, CLOCK, 50, seed=1)))
+        result = pickle.loads(pickle.dumps(fc.run_filter(copy, CLOCK, 50, dt=np.inf, seed=1)))
         assert (type(copy), result.mean[-1]) == (type(each), end(each, 50))
 
 
