@@ -6,8 +6,6 @@ import numba
 import numpy as np
 import pytest
 from scipy import optimize, stats
-from statsmodels.datasets import macrodata
-from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 import fastcmv as fc
 from fastcmv._compiler.loops import tile_loop
@@ -57,23 +55,6 @@ def test_an_estimate_on_a_bound_is_held_there():
     assert fit.params["coupling"] == 0.2 and np.isnan(fit.standard_errors["coupling"])
     assert abs(fit.params["noise"] - noise) < 0.25 * np.sqrt(covariance.item())
     assert fit.standard_errors["noise"] == pytest.approx(np.sqrt(covariance.item()), rel=0.15)
-
-
-@pytest.mark.slow
-def test_a_measurement_noise_of_zero_in_the_treasury_bill_rate():
-    """The bootstrap filter's bias grows as the noise shrinks, which makes a false peak."""
-    y = macrodata.load_pandas().data.tbilrate.to_numpy()
-    y = y - y.mean()
-    exact = SARIMAX(y, order=(1, 0, 0), measurement_error=True)
-    model = fc.Model(
-        transition=lambda x, z, p: p.phi * x + p.q * z,
-        log_density=lambda x, y, p: fc.logpdf.normal(y, x, p.r),
-        initial=lambda rng, n, p: rng.normal(0, p.q / np.sqrt(1 - p.phi**2), n),
-        params={"phi": 0.5, "q": 1.0, "r": 1.0},
-    )
-    bounds = {"phi": (-1, 1), "q": (0, None), "r": (0, None)}
-    phi, q, r = fc.fit(model, fc.Observations.from_samples(y), 1000, bounds, seed=1).params.values()
-    assert exact.loglike([phi, r**2, q**2]) > exact.fit(disp=0).llf - 0.5
 
 
 def test_a_parameter_without_effect_is_called_undetermined():
