@@ -207,10 +207,10 @@ def _guide_if_collapsed(watch: Watch, run: Run) -> None:
     memory = _memory(watch, run)
     ess = run.particles.ess
     ess_before = memory[_ESS_BEFORE] or float(run.particles.whole)
-    is_poor = ess < min(watch.poor_ess, ess_before / 2)
-    memory[_POOR_ROWS] = _FADING * memory[_POOR_ROWS] + is_poor
+    is_poor = ess < min(watch.good_ess if memory[_EAGER] else watch.poor_ess, ess_before / 2)
+    poor_rows = _FADING * memory[_POOR_ROWS] + is_poor
     is_first = run.particles.scope.row < 3  # nothing is known yet of how often rows are poor
-    persists = is_first or memory[_POOR_ROWS] > _PERSISTENT
+    persists = is_first or poor_rows > _PERSISTENT
     least = watch.poor_ess if persists else run.degenerate_ess
     least = watch.good_ess if memory[_EAGER] else least
     on_floor = watch.may_have_clutter and memory[_VAIN_SEARCHES] < _MOST_VAIN_SEARCHES
@@ -225,7 +225,8 @@ def _guide_if_collapsed(watch: Watch, run: Run) -> None:
             run.table[GUIDED, run.row] = True
             run.table[JITTERED, run.row] = watch.jittered
             run.plain_step = False
-    stays_eager = watch.helped and is_poor and persists
+    memory[_POOR_ROWS] = poor_rows  # only now, since a remedy puts back the memory of its copy
+    stays_eager = watch.helped and poor_rows > _PERSISTENT
     memory[_EAGER] = _EAGER_ROWS if stays_eager else max(memory[_EAGER] - 1, 0.0)
     goes_on_searching = watch.was_sharp and (persists or on_floor or memory[_SEARCHING] > 0)
     memory[_SEARCHING] = _EAGER_ROWS if goes_on_searching else max(memory[_SEARCHING] - 1, 0.0)

@@ -363,7 +363,7 @@ def check_remedies():
     y = np.random.default_rng(0).normal(0.5, 1, 120).cumsum()
     result = fc.run_filter(model, fc.Observations.from_samples(y), N, seed=1, comm=COMM)
     assert_same_on_all_ranks(result.log_likelihood)
-    assert result.guided.mean() > 0.9  # a row or two pass while poor ones are not yet persistent
+    assert result.guided.all()
     assert result.jittered.any()
     variance = 1 / (119 + 1 / 9)
     assert abs(result.mean[-1, 1] - variance * (y[-1] - y[0])) < 0.35 * variance**0.5
