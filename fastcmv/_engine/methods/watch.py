@@ -226,7 +226,7 @@ def _guide_if_collapsed(watch: Watch, run: Run) -> None:
             run.table[JITTERED, run.row] = watch.jittered
             run.plain_step = False
     memory[_POOR_ROWS] = poor_rows  # only now, since a remedy puts back the memory of its copy
-    stays_eager = watch.helped and poor_rows > _PERSISTENT
+    stays_eager = watch.helped and is_poor and persists
     memory[_EAGER] = _EAGER_ROWS if stays_eager else max(memory[_EAGER] - 1, 0.0)
     goes_on_searching = watch.was_sharp and (persists or on_floor or memory[_SEARCHING] > 0)
     memory[_SEARCHING] = _EAGER_ROWS if goes_on_searching else max(memory[_SEARCHING] - 1, 0.0)
